@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from pa_sim.errors import Error
-from pa_sim.estimation.units import FEWEST_CLUSTERS, Units
+from pa_sim.estimation.units import FEWEST_CLUSTERS
+from pa_sim.learners.units import Units
 from pa_sim.tables.cells import Mask, as_number, is_categorical, plain, rows_equal_to
 from pa_sim.tables.rows import numbers_of
 from pa_sim.terms import Array

@@ -11,7 +11,7 @@ from pa_sim.estimation.arms import Arm
 from pa_sim.estimation.influence import ScoredLevel, mean_outcome
 from pa_sim.estimation.nuisances.learners import Learner
 from pa_sim.estimation.nuisances.regressions import Nuisances, OutcomeRegression
-from pa_sim.estimation.units import Units
+from pa_sim.learners.units import Units
 from pa_sim.terms import Array
 
 FEWEST_ARM_ROWS_IN_CELL = 30  # enough for a cell's mean to be close to normal

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from pa_sim.estimation.units import MOST_CELLS_IN_BATCH, Units
 from pa_sim.learners.curves import Indices
 from pa_sim.learners.fit import is_binary
+from pa_sim.learners.units import MOST_CELLS_IN_BATCH, Units
 from pa_sim.results import Decomposition, Estimate
 from pa_sim.results.estimate import Errors
 from pa_sim.terms import Array, Plan, assemble
@@ -142,7 +142,7 @@ class ResidualMoments:
 
     def unseen(self, slopes: Array | float, units: Units) -> tuple[float, float]:
         """What to add to the variance and the third moment of ``slopes @ y``, if its own rows show too little."""
-        each = slopes if units.counts is None else slopes / units.counts
+        each = units.per_unit(np.asarray(slopes))
         variance = float(np.sum(slopes * each * self.squares))
         return (variance, float(np.sum(slopes * each * each * self.cubes))) if variance > 0 else (0.0, 0.0)
 

@@ -19,8 +19,9 @@ from pa_sim.estimation.nuisances.learners import Learners, choose_learners
 from pa_sim.estimation.nuisances.overlap import measure_overlap, require_overlap
 from pa_sim.estimation.nuisances.regressions import Columns, Nuisances, Observations
 from pa_sim.estimation.sensitivity import Exposure, variances
-from pa_sim.estimation.units import Units, read_units, require_sample, settle_seed, sizes
+from pa_sim.estimation.units import read_units, require_sample, settle_seed, sizes
 from pa_sim.learners.threads import on_one_blas_thread
+from pa_sim.learners.units import Units
 from pa_sim.progress import progress_bar
 from pa_sim.tables.columns import as_table, column_names, find_column, require_column
 from pa_sim.terms import Array, Order, Plan

@@ -17,7 +17,7 @@ from pa_sim.errors import Error
 from pa_sim.estimation.arms import Arm
 from pa_sim.estimation.influence import ScoredLevel, mean_level
 from pa_sim.estimation.nuisances.regressions import Nuisances
-from pa_sim.estimation.units import Units
+from pa_sim.learners.units import Units
 from pa_sim.results import Displayed, Estimate, FrozenMap, TextTable
 from pa_sim.terms import Array, Plan
 from pa_sim.text import rounded

@@ -1,26 +1,21 @@
-"""How a table was sampled: survey weights, counts and clusters, and the folds and resamples that respect them."""
+"""A table's rows with their survey weights, counts and clusters."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
-from scipy import sparse
 
 from pa_sim.errors import Error, whole_number
-from pa_sim.learners.curves import Indices
-from pa_sim.learners.ridge import by_unit
-from pa_sim.tables.cells import Mask, is_categorical, parse_column, plain, require_covariate
+from pa_sim.learners.units import Units
+from pa_sim.tables.cells import is_categorical, parse_column, plain, require_covariate
 from pa_sim.tables.columns import as_table, column_names, pick_columns
 from pa_sim.tables.outcomes import split_outcome
 from pa_sim.tables.rows import FEWEST_ROWS, Rows, numbers_of, read_rows
 from pa_sim.terms import Array
 
-MOST_CELLS_IN_BATCH = 2**22
 # Counts are written out as rows, up to this many. Past it a row stands for several units, so the cost stops growing.
 MOST_ROWS_FROM_COUNTS = 100_000
 FEWEST_CLUSTERS = 2
@@ -28,116 +23,6 @@ MOST_DISTINCT_WITH_COPIES = 0.95  # a few copies mislead no learner
 MOST_SHARED_BY_COPIES = 0.25  # in a table of counts, at least half of the rows repeat the covariates of another
 MOST_ROWS_IN_DOUBT = 10_000  # more cells than this, taken as people, are enough to keep the estimate right
 LEAST_TIES_EXPECTED = 5  # a sample would then lack ties by luck under 1% of the time
-
-
-@dataclass(frozen=True)
-class Units:
-    """The units behind a table's rows.
-
-    Attributes
-    ----------
-    weights
-        Each row's survey weight times its count. They are positive, with mean 1.
-    counts
-        How many identical units each row stands for, if any stands for more than one.
-    clusters
-        A code from 0 for each row, equal for rows that were sampled together.
-    """
-
-    weights: Array
-    counts: Array | None = None
-    clusters: Indices | None = None
-
-    def take(self, rows: Indices | Mask) -> "Units":
-        counts = None if self.counts is None else self.counts[rows]
-        return Units(self.weights[rows], counts, None if self.clusters is None else self.clusters[rows])
-
-    def count(self, rows: Mask | None = None) -> int:
-        """How many units there are in `rows`, or in all."""
-        rows = np.ones(len(self.weights), dtype=bool) if rows is None else rows
-        return int(rows.sum()) if self.counts is None else round(self.counts[rows].sum())
-
-    def draws(self, rows: Mask | None = None) -> int:
-        """How many independent draws those are: clusters, or else units."""
-        if self.clusters is None:
-            return self.count(rows)
-        return int(np.count_nonzero(np.bincount(self.clusters, rows)))
-
-    @cached_property
-    def df(self) -> int:
-        return self.draws() - 1
-
-    def own_shares(self, shares: Array) -> Array:
-        """For each row, how much of `shares` belongs to one draw: its cluster, or one of its units."""
-        if self.clusters is not None:
-            return np.asarray(np.bincount(self.clusters, shares)[self.clusters], dtype=np.float64)
-        return shares if self.counts is None else shares / self.counts
-
-    def independent(self, scores: Array) -> Array:
-        """Rows' shares of some errors, as (errors, rows), turned into shares whose squares add up to the variances."""
-        return by_unit(scores, self.counts, self.clusters)
-
-    def power_sums(self, scores: Array) -> tuple[float, float, float]:
-        """The sums, over independent draws, of the squares, cubes and fourth powers of their shares of an error."""
-        (shares,) = self.independent(scores[None])
-        squares = shares * shares
-        split = shares if self.counts is None or self.clusters is not None else shares / np.sqrt(self.counts)
-        return float(squares.sum()), float(squares @ split), float(squares @ (split * split))
-
-    def covariance(self, chunks: Iterable[tuple[Indices, Array]]) -> Array:
-        """The covariance of many errors, from some rows at a time and their shares, as (rows, errors)."""
-        total: Any = 0.0
-        for rows, scores in chunks:
-            if self.clusters is None:
-                shares = self.take(rows).independent(scores.T)
-                total = total + shares @ shares.T
-            else:
-                places = self.clusters[rows], np.arange(len(rows))
-                total += sparse.csr_array((np.ones(len(rows)), places), (self.clusters.max() + 1, len(rows))) @ scores
-        return np.asarray(total if self.clusters is None else total.T @ total)
-
-    def with_copies_clustered(self, covariates: pd.DataFrame, others: Sequence[Array]) -> "Units":
-        """These units, with neighbouring rows that are equal in every column as one cluster, if they are copies.
-
-        They are if the covariates nearly single them out, as after resampling, where in a table of counts the same
-        covariates come with several treatments and outcomes. A learner would take a copy for a confirmation.
-        """
-        if self.clusters is not None or not covariates.shape[1]:
-            return self
-        differs = np.zeros(len(self.weights) - 1, dtype=bool)
-        for column in (*others, *(numbers_of(column) for _, column in covariates.items())):
-            differs |= column[1:] != column[:-1]
-        distinct = covariates[np.append(True, differs)]
-        if differs.mean() > MOST_DISTINCT_WITH_COPIES or distinct.duplicated().mean() > MOST_SHARED_BY_COPIES:
-            return self
-        return replace(self, clusters=np.append(0, differs.cumsum()))
-
-    def folds(self, count: int, seed: int, strata: NDArray[Any] | None = None) -> Indices:
-        """Each row's fold. A cluster stays in one, and each of the `strata` is spread evenly over them."""
-        strata = np.zeros(len(self.weights)) if strata is None else strata
-        if self.clusters is not None:
-            strata = np.bincount(self.clusters, strata > 0) > 0
-        shuffled = np.random.default_rng(seed).permutation(len(strata))
-        folds = np.empty(len(strata), dtype=np.intp)
-        folds[shuffled[np.argsort(strata[shuffled], kind="stable")]] = np.arange(len(strata)) % count
-        return folds if self.clusters is None else folds[self.clusters]
-
-    def resample(self, replicates: int, seed: int) -> Iterator[Array]:
-        """What each row's weight is multiplied by in bootstrap replicates, in batches of shape (replicates, rows).
-
-        >>> next(Units(np.ones(4), clusters=np.array([0, 0, 1, 1])).resample(1, seed=0)).tolist()
-        [[0.0, 0.0, 2.0, 2.0]]
-        """
-        rng, rows = np.random.default_rng(seed), len(self.weights)
-        draws, batch = self.draws(), max(MOST_CELLS_IN_BATCH // rows, 1)
-        for done in range(0, replicates, batch):
-            size = min(batch, replicates - done)
-            if self.counts is not None and self.clusters is None:
-                yield rng.multinomial(draws, self.counts / self.counts.sum(), size) / self.counts
-                continue
-            drawn = rng.integers(draws, size=(size, draws), dtype=np.int32)
-            times = np.array([np.bincount(replicate, minlength=draws) for replicate in drawn], dtype=np.float64)
-            yield times if self.clusters is None else times.take(self.clusters, axis=1)
 
 
 def settle_seed(seed: object) -> int:
@@ -181,6 +66,23 @@ def read_units(
     if units.draws() < FEWEST_CLUSTERS and cluster is not None:
         raise Error(f"Every row is in a single cluster of {cluster!r}, so errors are unknown. Cluster more finely.")
     return rows, units
+
+
+def with_copies_clustered(units: Units, covariates: pd.DataFrame, others: Sequence[Array]) -> Units:
+    """The units, with neighbouring rows that are equal in every column as one cluster, if they are copies.
+
+    They are if the covariates nearly single them out, as after resampling, where in a table of counts the same
+    covariates come with several treatments and outcomes. A learner would take a copy for a confirmation.
+    """
+    if units.clusters is not None or not covariates.shape[1]:
+        return units
+    differs = np.zeros(len(units.weights) - 1, dtype=bool)
+    for column in (*others, *(numbers_of(column) for _, column in covariates.items())):
+        differs |= column[1:] != column[:-1]
+    distinct = covariates[np.append(True, differs)]
+    if differs.mean() > MOST_DISTINCT_WITH_COPIES or distinct.duplicated().mean() > MOST_SHARED_BY_COPIES:
+        return units
+    return replace(units, clusters=np.append(0, differs.cumsum()))
 
 
 def sizes(rows: Rows, units: Units) -> dict[str, int]:

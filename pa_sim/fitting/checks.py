@@ -110,8 +110,8 @@ class FitCheck(Displayed):
 def check_fit(point: PointModel, table: CompleteRows) -> FitCheck:
     """Each mechanism is chosen and fitted again without each fold, and predicts that fold."""
     table = table.thinned(MOST_ROWS_CHECKED)
-    units = np.arange(len(table)) if table.clusters is None else table.clusters
-    folds = np.random.default_rng(0).permutation(units.max() + 1)[units] % FOLDS
+    codes = table.units.draw_codes
+    folds = np.random.default_rng(0).permutation(codes.max() + 1)[codes] % FOLDS
     training, checks = table.training(np.random.default_rng(0)), {}
     with one_blas_thread(), torch.no_grad():
         covariates = table.covariates(training, point.parents)
@@ -175,7 +175,7 @@ def _worst_miss(table: CompleteRows, parents: Sequence[str], below: Array) -> tu
             parts[f"where {name} is from {low:.3g} to {high:.3g}"] = (column > low) & (column <= high)
     shares = np.array(list(parts.values())) * table.weights
     shares /= shares.sum(1, keepdims=True).clip(min=1e-300)
-    draws = shares if table.clusters is None else np.array([np.bincount(table.clusters, row) for row in shares])
+    draws = np.array([np.bincount(table.units.draw_codes, row) for row in shares])
     errors = np.sqrt(np.outer((draws**2).sum(1), RANKS * (1 - RANKS)))
     misses = (np.abs(shares @ (below.T - RANKS)) - CHANCE * errors).max(1)
     return max(float(misses.max()), 0.0), list(parts)[misses.argmax()]

@@ -67,7 +67,7 @@ class FittedModel(Displayed):
             if number not in mechanism.values:
                 known = listed(self._table.shown(site, each) for each in mechanism.values)
                 raise Error(f"No overlap: no row has {case}. Its values are {known}.")
-            if (times := self._table.take(np.flatnonzero(column == number)).units) < FEWEST_EVENTS:
+            if (times := self._table.take(np.flatnonzero(column == number)).units.count()) < FEWEST_EVENTS:
                 raise Error(f"Too few rows: {times} have {case}, and at least {FEWEST_EVENTS} are needed.")
         elif not column.min() <= number <= column.max():
             raise Error(
@@ -123,5 +123,5 @@ class FittedModel(Displayed):
         rows = [(name, kind, ", ".join(self.point.parents[name])) for name, kind in self.kinds.items()]
         codes = [f"In {name}, the values 0, 1, ... stand for {listed(labels)}." for name, labels in self.labels.items()]
         draws = len(next(iter(self.posterior.values())))
-        title = f"Model fitted to {self._table.units:,} rows, with {draws} posterior draws"
+        title = f"Model fitted to {self._table.units.count():,} rows, with {draws} posterior draws"
         return [TextTable(title, ("", "mechanism", "parents"), rows, [*codes, *self.notes])]

@@ -34,14 +34,14 @@ def fit_mechanism(name: str, training: Training, y: Array, kind: str) -> tuple[M
     values = np.unique(y)
     if len(values) < 2:
         raise Error(f"{name!r} has one value in every usable row, so it has no mechanism to learn. Leave it out.")
-    slopes, rows = sum(parent.width(1) for parent in training.parents), training.units(np.ones(len(y), dtype=bool))
+    slopes, rows = sum(parent.width(1) for parent in training.parents), training.units.count()
     if rows < (needed := FEWEST_ROWS_A_SLOPE * (slopes + 1)):
         raise Error(
             f"Too few rows for the mechanism of {name!r}: its parents and their categories need {needed:,}, and "
             f"there are {rows:,.0f}. Give it fewer parents, or merge categories."
         )
     if len(values) == 2:
-        if training.parents and (rare := min(training.units(y == value) for value in values)) < FEWEST_EVENTS:
+        if training.parents and (rare := min(training.units.count(y == value) for value in values)) < FEWEST_EVENTS:
             raise Error(
                 f"Too few rows for the mechanism of {name!r}: its rarer value occurs {rare:.0f} times, and at least "
                 f"{FEWEST_EVENTS} are needed."

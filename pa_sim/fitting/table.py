@@ -14,7 +14,7 @@ from pa_sim.estimation.units import read_units, require_sample
 from pa_sim.fitting.mechanisms.training import Training
 from pa_sim.learners.covariates import Column, Covariate, Points
 from pa_sim.learners.curves import Indices
-from pa_sim.learners.fit import information
+from pa_sim.learners.units import Units
 from pa_sim.results import Decomposition
 from pa_sim.tables.cells import as_number, folded, is_categorical, plain
 from pa_sim.tables.codebook import Codebook
@@ -62,16 +62,14 @@ class CompleteRows:
     ----------
     kinds
         For each column, "numeric", "ordinal" or "categorical".
-    weights, counts, clusters
+    units
         As in the learner's `Sample`.
     """
 
     columns: dict[str, Array]
     kinds: dict[str, str]
     labels: dict[str, tuple[Any, ...]]
-    weights: Array
-    counts: Array | None
-    clusters: Indices | None
+    units: Units
     notes: tuple[str, ...]
 
     @classmethod
@@ -93,16 +91,14 @@ class CompleteRows:
             else:
                 labels[name] = tuple(_in_order(categories, raw))
                 columns[name] = column.cat.reorder_categories(labels[name]).cat.codes.to_numpy(np.float64)
-        return cls(
-            columns, kinds, labels, information(units.weights, units.counts), units.counts, units.clusters, rows.notes
-        )
+        return cls(columns, kinds, labels, units.effective(), rows.notes)
 
     def __len__(self) -> int:
         return len(self.weights)
 
     @property
-    def units(self) -> int:
-        return len(self) if self.counts is None else round(self.counts.sum())
+    def weights(self) -> Array:
+        return self.units.weights
 
     def shown(self, name: str, value: float) -> Any:
         """A column's value as the user would write it."""
@@ -112,7 +108,7 @@ class CompleteRows:
     def doubly_robust(self, treatment: str, outcome: str, x: float, confounders: Sequence[str]) -> Decomposition:
         """The spurious effect, as one term."""
         frame = pd.DataFrame({name: self.columns[name] for name in (treatment, outcome, *confounders)})
-        given = {"counts": self.counts, "cluster": self.clusters}
+        given = {"counts": self.units.counts, "cluster": self.units.clusters}
         design = {option: column for option, column in given.items() if column is not None}
         frame = frame.assign(**{f"[{option}]": np.ceil(column) for option, column in design.items()})
         options: dict[str, Any] = {option: f"[{option}]" for option in design}
@@ -121,17 +117,15 @@ class CompleteRows:
         return spurious_from_data(frame, treatment, outcome, x, confounders=[confounders], **options)
 
     def take(self, rows: Indices) -> "CompleteRows":
-        counts = None if self.counts is None else self.counts[rows]
-        clusters = None if self.clusters is None else self.clusters[rows]
         columns = {name: column[rows] for name, column in self.columns.items()}
-        return CompleteRows(columns, self.kinds, self.labels, self.weights[rows], counts, clusters, self.notes)
+        return CompleteRows(columns, self.kinds, self.labels, self.units.take(rows), self.notes)
 
     def thinned(self, most: int) -> "CompleteRows":
         """At most `most` rows. They are drawn at random, since the rows are sorted."""
         return self if len(self) <= most else self.take(np.sort(np.random.default_rng(0).permutation(len(self))[:most]))
 
     def training(self, rng: np.random.Generator) -> Training:
-        return Training.of(Points(dict(self.columns.items()), len(self)), self.weights, self.counts, self.clusters, rng)
+        return Training.of(Points(dict(self.columns.items()), len(self)), self.units, rng)
 
     def covariates(self, training: Training, parents: Parents) -> dict[str, Covariate]:
         """The learner's view of each column that has a child."""

@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 from pa_sim.errors import Error, listed
-from pa_sim.estimation.units import FEWEST_CLUSTERS, Units, read_units, require_sample, sizes
+from pa_sim.estimation.units import FEWEST_CLUSTERS, read_units, require_sample, sizes
 from pa_sim.gaps.additive.covariates import require_comparable, require_distinct
+from pa_sim.learners.units import Units
 from pa_sim.results import Displayed
 from pa_sim.tables.cells import Mask, plain, rows_equal_to
 from pa_sim.tables.columns import as_table, load_columns

@@ -12,10 +12,10 @@ import numpy as np
 
 from pa_sim.estimation.influence import ScoredLevel
 from pa_sim.estimation.nuisances.regressions import LEVERAGE_POWER
-from pa_sim.estimation.units import Units
 from pa_sim.gaps.additive.basis import SubsetBasis, refine
 from pa_sim.gaps.additive.fanova import MOST_FUNCTIONS_TO_GROW_TO, ROWS_PER_FUNCTION, require_room
 from pa_sim.gaps.additive.population import CovariateRows, Indices, mixture, slices
+from pa_sim.learners.units import Units
 from pa_sim.terms import Array
 
 LEAST_MAIN_WIDTH = 3

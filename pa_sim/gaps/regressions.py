@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pa_sim.estimation.units import Units
 from pa_sim.gaps.additive.population import Indices
+from pa_sim.learners.units import Units
 from pa_sim.terms import Array
 
 CELLS_PER_RUN = 2**18
@@ -115,7 +115,7 @@ class PooledRows:
 
     def _runs(self, width: int) -> Iterator[tuple[Indices, Indices]]:
         """A few rows at a time, never splitting a cluster, and where among them each cluster starts."""
-        units = np.arange(len(self.table)) if self.units.clusters is None else self.units.clusters
+        units = self.units.draw_codes
         order = np.argsort(units, kind="stable")
         units = units[order]
         starts = np.unique(np.searchsorted(units, units[:: max(CELLS_PER_RUN // width, 256)]))

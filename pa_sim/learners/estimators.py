@@ -15,6 +15,7 @@ from pa_sim.learners.covariates import Column, Covariate, Points
 from pa_sim.learners.fit import fit_curves
 from pa_sim.learners.ridge import Sample
 from pa_sim.learners.threads import one_blas_thread
+from pa_sim.learners.units import Units
 from pa_sim.terms import Array
 
 
@@ -51,7 +52,7 @@ class _Splines(BaseEstimator):  # type: ignore[misc]
     def _learn(self, values: Array, y: Array, weights: Array, binary: bool) -> Self:
         points = _points(values)
         covariates = [Covariate.fit(Column(place), points, place in self.categories_) for place in points.columns]
-        self.curve_ = fit_curves(covariates, Sample(points, y, weights, binary), bumps=True).curve
+        self.curve_ = fit_curves(covariates, Sample(points, y, Units(weights), binary), bumps=True).curve
         return self
 
     def _mean(self, table: Any) -> Array:

@@ -27,11 +27,6 @@ def is_binary(y: Array) -> bool:
     return bool(((y == 0) | (y == 1)).all() and y.any() and not y.all())
 
 
-def information(weights: Array, counts: Array | None = None) -> Array:
-    """Survey `weights`, scaled to add up to Kish's effective number of units."""
-    return np.asarray(weights * (weights.sum() / (weights @ (weights if counts is None else weights / counts))))
-
-
 @dataclass(frozen=True)
 class Curve:
     """A fitted E[y | covariates], without the rows that it was learnt from."""
@@ -82,8 +77,9 @@ class Fit:
     def leverage(self) -> Array:
         """The pull of one unit of each training row on its own fitted value."""
         reach = [np.einsum("ij,ij->j", *[self.ridge.whiten(block)] * 2) for _, block in self.design.chunks()]
-        counts = 1.0 if self.sample.counts is None else self.sample.counts
-        return np.asarray((np.concatenate(reach) * self.sample.working(self.link)[1] / counts).clip(max=1 - 1e-6))
+        return np.asarray(
+            self.sample.units.per_unit(np.concatenate(reach) * self.sample.working(self.link)[1]).clip(max=1 - 1e-6)
+        )
 
     def without(self, folds: Indices, count: int) -> Array:
         """The coefficients with each of `count` folds of the training rows left out, by one Newton step."""

@@ -12,7 +12,7 @@ from scipy import linalg, special
 
 from pa_sim.learners.basis import Basis
 from pa_sim.learners.covariates import Points
-from pa_sim.learners.curves import Indices
+from pa_sim.learners.units import Units
 from pa_sim.terms import Array
 
 CHUNK_ROWS = 4096  # a chunk of a hundred features then stays in the cache
@@ -26,33 +26,23 @@ LARGEST_LOGIT = 15.0  # a probability of 3e-7, which no table here could tell fr
 
 @dataclass(frozen=True)
 class Sample:
-    """Rows to learn from.
-
-    Attributes
-    ----------
-    weights
-        How many independent observations each row is worth.
-    counts
-        How many identical units each row stands for.
-    clusters
-        A code for each row, equal for rows that were sampled together.
-    """
+    """Rows to learn from. A row's weight is how many independent observations it is worth."""
 
     points: Points
     y: Array
-    weights: Array
+    units: Units
     binary: bool
-    counts: Array | None = None
-    clusters: Indices | None = None
+
+    @property
+    def weights(self) -> Array:
+        return self.units.weights
 
     def thinned(self, most: int) -> "Sample":
         """Evenly spaced rows, at most `most` of them."""
         if len(self.y) <= most:
             return self
         rows = np.linspace(0, len(self.y) - 1, most).astype(np.intp)
-        counts = None if self.counts is None else self.counts[rows]
-        clusters = None if self.clusters is None else self.clusters[rows]
-        return Sample(self.points.take(rows), self.y[rows], self.weights[rows], self.binary, counts, clusters)
+        return Sample(self.points.take(rows), self.y[rows], self.units.take(rows), self.binary)
 
     def working(self, link: Array, rows: slice = slice(None)) -> tuple[Array, Array]:
         """Residuals on the scale of the link, and their weights in a Newton step."""
@@ -61,17 +51,6 @@ class Sample:
         probability = expit(link)
         variance = probability * (1 - probability)
         return (self.y[rows] - probability) / variance, self.weights[rows] * variance
-
-    def by_unit(self, scores: Array) -> Array:
-        """`scores` has a column for each row. The result's are independent, with the same total variance."""
-        return by_unit(scores, self.counts, self.clusters)
-
-
-def by_unit(scores: Array, counts: Array | None, clusters: Indices | None) -> Array:
-    """Rows' shares of some errors, as (errors, rows), turned into shares whose squares add up to the variances."""
-    if clusters is not None:
-        return np.array([np.bincount(clusters, row, clusters.max() + 1) for row in scores])
-    return scores if counts is None else scores / np.sqrt(counts)
 
 
 def expit(link: Array) -> Array:
@@ -195,10 +174,10 @@ def _safe_share(fit: Ridge, sample: Sample, links: Array, moved: Array, step: Ar
 
 def _inflation(sample: Sample) -> float:
     """Kish's design effect of the clusters on the target's mean."""
-    if sample.clusters is None:
+    if sample.units.clusters is None:
         return 1.0
     scores = sample.weights * (sample.y - np.average(sample.y, weights=sample.weights))
-    return max(float((sample.by_unit(scores[None]) ** 2).sum() / max(scores @ scores, 1e-300)), 1.0)
+    return max(float((sample.units.independent(scores[None]) ** 2).sum() / max(scores @ scores, 1e-300)), 1.0)
 
 
 def _tune(fit: Ridge, gram: Array, moments: Array, spread: tuple[float, float] | None, inflation: float) -> Ridge:

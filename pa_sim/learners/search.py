@@ -18,13 +18,26 @@ from pa_sim.terms import Array
 # The chance that one kind of block enters by luck in one round. One that does is shrunk, and costs little.
 FALSE_ALARMS = 0.05
 THRESHOLDS_PER_SIDE = 20  # about how many independent tests a scan over every threshold amounts to
-MOST_TESTED = 6  # of the many new products, only the most promising get the exact test
-LEAST_PROMISE = 1.0  # a z-score from the quick look, which understates the exact test's
+MOST_TESTED = 6  # of the many new products, only those that screen best get the exact test
+LEAST_SCREENING_Z = 1.0  # a z-score from the screening, which understates the exact test's
 MOST_PARENTS, MOST_IN_PARENT = 6, 50
 MOST_FEATURES_IN_BLOCK = 250
 LEAST_WIDTH_FOR_BUMPS = 5  # a surface that never grew this far is smooth
 MOST_BUMPS, ROWS_PER_BUMP = 200, 8
 MOST_COVARIATES_IN_ALL_TRIPLES = 8  # which makes 56
+
+
+def score_test(scores: Array, shares: Array) -> float:
+    """The p-value of a variance-component test that `scores`, as (functions, rows), have mean zero.
+
+    Their covariance comes from the `shares` of independent draws in them, so that neither an outlier nor uneven noise
+    can pass. The sum of squares is matched to a scaled chi-square (Satterthwaite).
+    """
+    covariance = shares @ shares.T
+    mean, half_variance = np.trace(covariance), (covariance**2).sum()
+    if not half_variance > 0:
+        return 1.0
+    return float(special.chdtrc(mean**2 / half_variance, (scores.sum(axis=1) ** 2).sum() * mean / half_variance))
 
 
 class SelectionRound:
@@ -43,13 +56,13 @@ class SelectionRound:
     def shells(self) -> list[FeatureBlock]:
         """The wider curves and the new products that pass a score test."""
         candidates = [*self._wider_shells(), *self._new_products()] if self.pulls.any() else []
-        return [block for block, tried in candidates if self._surprise(block) > math.log(tried / FALSE_ALARMS)]
+        return [block for block, tried in candidates if self._p_value(block) < FALSE_ALARMS / tried]
 
     def curves(self, covariates: Collection[Covariate]) -> list[FeatureBlock]:
         """The wider curves of `covariates` alone that pass the test."""
         shells = [self.outermost.get(frozenset([covariate])) for covariate in covariates]
         wider = filter(None, (shell.next() for shell in shells if shell))
-        return [shell for shell in wider if self._surprise(shell) > math.log(len(self.covariates) / FALSE_ALARMS)]
+        return [shell for shell in wider if self._p_value(shell) < FALSE_ALARMS / len(self.covariates)]
 
     def bumps(self) -> list[FeatureBlock]:
         """Bumps at the largest residuals, for the surface whose neighbouring residuals agree the most, if any do.
@@ -68,11 +81,11 @@ class SelectionRound:
         rows = np.argsort(-np.abs(self.pulls * self.residuals))[
             : min(MOST_BUMPS, len(self.points) // ROWS_PER_BUMP + 1)
         ]
-        surprises = {
-            block: self._surprise(block) for block in (Bumps.at(s, self.points, rows) for s in grown[:MOST_TESTED])
+        p_values = {
+            block: self._p_value(block) for block in (Bumps.at(s, self.points, rows) for s in grown[:MOST_TESTED])
         }
-        best = max(surprises, key=surprises.__getitem__)
-        return [best] if surprises[best] > math.log(len(surprises) / FALSE_ALARMS) else []
+        best = min(p_values, key=p_values.__getitem__)
+        return [best] if p_values[best] < FALSE_ALARMS / len(p_values) else []
 
     def gain(self, block: FeatureBlock) -> float:
         """About how much `block` would take off the sum of squares."""
@@ -83,35 +96,24 @@ class SelectionRound:
         """What the fit's own features leave of `features`."""
         return np.asarray(features - self.fit.solve(self.features @ (features * self.weights).T).T @ self.features)
 
-    def _surprise(self, block: FeatureBlock) -> float:
-        """Minus the log p-value of a variance-component score test.
-
-        The variance comes from the residuals themselves, so that neither an outlier nor uneven noise can pass.
-        """
+    def _p_value(self, block: FeatureBlock) -> float:
         scores = self._new(block(self.points)) * self.pulls
-        shares = self.sample.by_unit(scores)
-        covariance = shares @ shares.T
-        mean, half_variance = np.trace(covariance), (covariance**2).sum()
-        if not half_variance > 0:
-            return 0.0
-        # Satterthwaite's chi-square, through the Wilson-Hilferty cube root, whose tail never underflows.
-        ratio, spread = (scores.sum(axis=1) ** 2).sum() / mean, 2 * half_variance / mean**2 / 9
-        return -float(special.log_ndtr((1 - spread - np.cbrt(ratio)) / math.sqrt(spread)))
+        return score_test(scores, self.sample.units.independent(scores))
 
     def _z_squares(self, left: Array, right: Array) -> Array:
-        """A quick look at the product of each of `left` with each of `right`. Single precision is plenty for it."""
+        """Screen the product of each of `left` with each of `right`. Single precision is plenty for it."""
         weighted, right = (left * (self.pulls / np.abs(self.pulls).max())).astype(np.float32), right.astype(np.float32)
-        squares = weighted**2 if self.sample.counts is None else weighted**2 / self.sample.counts
+        squares = self.sample.units.per_unit(weighted**2)
         return np.asarray((weighted @ right.T) ** 2 / (squares @ (right**2).T + 1e-30))
 
     def _wider_shells(self) -> Iterator[tuple[FeatureBlock, float]]:
         shells = [shell.next() for shell in self.outermost.values()]
         wider = [shell for shell in shells if shell and shell.size <= MOST_FEATURES_IN_BLOCK]
         one = np.ones((1, len(self.points)))
-        promise = {
+        z_scores = {
             shell: (self._z_squares(one, shell(self.points)) - 1).sum() / math.sqrt(2 * shell.size) for shell in wider
         }
-        for shell in sorted(wider, key=lambda shell: -promise[shell])[:MOST_TESTED]:
+        for shell in sorted(wider, key=lambda shell: -z_scores[shell])[:MOST_TESTED]:
             yield shell, len(wider)
 
     def _new_products(self) -> Iterator[tuple[FeatureBlock, float]]:
@@ -122,21 +124,21 @@ class SelectionRound:
         larger = [self.outermost[subset].covariates for subset in products[:MOST_PARENTS]]
         if len(narrow) <= MOST_COVARIATES_IN_ALL_TRIPLES:
             larger += combinations(narrow, 2)
-        promise: dict[frozenset[Covariate], tuple[float, Shell]] = {}
+        z_scores: dict[frozenset[Covariate], tuple[float, Shell]] = {}
         for width, parents in ((3, [(covariate,) for covariate in narrow]), (1, larger)):
             parents = [p for p in parents if _size(p, width) <= MOST_IN_PARENT]
             for z, shell in self._screen(parents, narrow, width):
                 subset = frozenset(shell.covariates)
-                if len(subset) == len(shell.covariates) and subset not in self.outermost and subset not in promise:
-                    promise[subset] = z, shell
-        best = sorted(promise.values(), key=lambda entry: -entry[0])
+                if len(subset) == len(shell.covariates) and subset not in self.outermost and subset not in z_scores:
+                    z_scores[subset] = z, shell
+        best = sorted(z_scores.values(), key=lambda entry: -entry[0])
         for _, shell in [entry for entry in best if entry[1].size <= MOST_FEATURES_IN_BLOCK][:MOST_TESTED]:
             yield shell, len(narrow) * (len(narrow) + len(larger)) / 2
 
     def _screen(
         self, parents: Sequence[tuple[Covariate, ...]], others: Sequence[Covariate], width: int
     ) -> Iterator[tuple[float, Shell]]:
-        """The most promising products of a parent with another covariate: plain, or of `width` curves each."""
+        """The products of a parent with another covariate that screen best: plain, or of `width` curves each."""
         if not parents:
             return
         left = [tensor_product([self.points.functions(covariate, width) for covariate in parent]) for parent in parents]
@@ -148,8 +150,8 @@ class SelectionRound:
         z = np.array([excess[np.ix_(rows[:-1], columns[:-1])] / math.sqrt(2), sums / np.sqrt(2 * sizes)])
         for place in np.argsort(-z, axis=None)[: 8 * MOST_TESTED]:
             curved, parent, other = np.unravel_index(place, z.shape)
-            if (promise := float(z[curved, parent, other])) > LEAST_PROMISE:
-                yield promise, Shell((*parents[parent], others[other]), 0, width if curved else 1)
+            if (z_score := float(z[curved, parent, other])) > LEAST_SCREENING_Z:
+                yield z_score, Shell((*parents[parent], others[other]), 0, width if curved else 1)
 
     def _strength(self, shell: Shell) -> float:
         """The sum of squares of a product's coefficients, in `shell` and those within it."""
@@ -181,7 +183,7 @@ class SelectionRound:
             slopes = new @ (self.weights * residuals) / sizes
             # A sharp step leaves few large residuals, which must not count as noise. A binary target has no such thing.
             noise = residuals if self.sample.binary else residuals - slopes[:, None] * new
-            variances = (self.sample.by_unit(new * self.weights * noise) ** 2).sum(axis=1)
+            variances = (self.sample.units.independent(new * self.weights * noise) ** 2).sum(axis=1)
             surplus = (slopes * sizes) ** 2 / (variances + 1e-3 * sizes * self._noise) - needed
             if surplus[best := int(surplus.argmax())] < 0:
                 break

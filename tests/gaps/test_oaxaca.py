@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 import pa_sim as pa
-from pa_sim.estimation.units import Units
 from pa_sim.gaps.regressions import PooledRows
+from pa_sim.learners.units import Units
 from tests.gaps.tables import assert_near, gaussian, staff, two_groups, values
 
 NUMBERS = ["years", "hours"]

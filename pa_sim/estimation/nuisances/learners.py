@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from pa_sim.errors import Error
-from pa_sim.estimation.units import Units
 from pa_sim.learners.fit import is_binary
+from pa_sim.learners.units import Units
 from pa_sim.tables.cells import Mask, is_categorical, plain
 from pa_sim.tables.rows import one_hot
 from pa_sim.terms import Array

@@ -13,10 +13,11 @@ from scipy.optimize import isotonic_regression
 from pa_sim.estimation.arms import Arm
 from pa_sim.estimation.influence import ResidualMoments, ScoredLevel, mean_level, mean_outcome
 from pa_sim.estimation.nuisances.learners import Learners
-from pa_sim.estimation.units import Units
+from pa_sim.estimation.units import with_copies_clustered
 from pa_sim.learners.covariates import Column, Covariate, Points
-from pa_sim.learners.fit import Fit, extend_fit, fit_curves, information, is_binary
+from pa_sim.learners.fit import Fit, extend_fit, fit_curves, is_binary
 from pa_sim.learners.ridge import DesignMatrix, Ridge, Sample
+from pa_sim.learners.units import Units
 from pa_sim.tables.cells import Mask, is_categorical
 from pa_sim.tables.rows import numbers_of
 from pa_sim.terms import Array
@@ -55,7 +56,7 @@ class Observations:
     @classmethod
     def of(cls, frame: pd.DataFrame, treatment: str, y: Array, units: Units, learners: Learners, seed: int) -> Self:
         points = Points({name: numbers_of(column) for name, column in frame.items()}, len(frame))
-        learning = units.with_copies_clustered(frame.drop(columns=treatment), (y, points.columns[treatment]))
+        learning = with_copies_clustered(units, frame.drop(columns=treatment), (y, points.columns[treatment]))
         return cls(frame, treatment, y, units, learning, learners, seed, points)
 
     def covariate(self, name: Hashable) -> Covariate:
@@ -65,10 +66,7 @@ class Observations:
         return self._covariates[name]
 
     def sample(self, y: Array) -> Sample:
-        units = self.learning
-        return Sample(
-            self.points, y, information(units.weights, units.counts), is_binary(y), units.counts, units.clusters
-        )
+        return Sample(self.points, y, self.learning.effective(), is_binary(y))
 
     def held_out(self, fit: Fit, power: float = LEVERAGE_POWER) -> Array:
         """How each row's link moves when its unit or cluster is left out of `fit`: wholly, at a `power` of 1."""
@@ -255,7 +253,7 @@ class Nuisances:
     def effective_rows(self, arm: Arm, target: Arm | None = None) -> float:
         """Kish's effective size of the arm, once it is weighted to look like the target."""
         weights = self.shares(arm) if arm.is_dose else self.balancing(arm, target)
-        return 1 / float(weights @ (weights if self.units.counts is None else weights / self.units.counts))
+        return 1 / float(weights @ self.units.per_unit(weights))
 
     def balancing(self, arm: Arm, target: Arm | None = None) -> Array:
         """Weights that turn a mean of residuals into what the regression misses in `target`, or in the whole table.

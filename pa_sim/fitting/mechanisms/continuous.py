@@ -46,7 +46,7 @@ class Continuous:
         support, sticks, parameters = find_support(training, y), None, Parameters()
         if support.atoms:
             on_atom = np.isin(y, support.atoms)
-            if (left := training.units(~on_atom)) < FEWEST_ROWS:
+            if (left := training.units.count(~on_atom)) < FEWEST_ROWS:
                 raise Error(
                     f"Too few rows for the mechanism of {name!r}: {left:.0f} differ from its most common values, and "
                     f"at least {FEWEST_ROWS} are needed. Make it a column of a few categories."

@@ -38,7 +38,7 @@ class Sticks:
         predictors, parameters, fixed = list[Predictor | None](), Parameters(), list[int]()
         for stick in range(int(classes.max())):
             if varying and training.parents and (
-                min(training.units(classes == stick), training.units(classes > stick)) >= FEWEST_EVENTS
+                min(training.units.count(classes == stick), training.units.count(classes > stick)) >= FEWEST_EVENTS
             ):  # fmt: skip
                 reached, label = classes >= stick, f"{name} {stick + 1}" if classes.max() > 1 else name
                 regression = fit_probability(training.where(reached), (classes[reached] > stick).astype(np.float64))

@@ -69,7 +69,7 @@ def _ceiling(training: Training, y: Array) -> float:
     if y.min() < 0 or y.max() <= 1:
         return math.inf if y.min() < 0 else 1.0
     power = 10.0 ** math.ceil(math.log10(y.max()))
-    return power if training.units(y > 0.95 * power) >= FEWEST_AT_CEILING else math.inf
+    return power if training.units.count(y > 0.95 * power) >= FEWEST_AT_CEILING else math.inf
 
 
 def choose_link(training: Training, y: Array, support: Support) -> Bijection | None:

@@ -125,11 +125,10 @@ class Regression:
         # A probability or a positive mean is a curved function of the link, which moves the posterior's mean.
         curvature: Any = {"identity": 0.0, "logit": 1 - 2 * expit(fit.link), "log": fit.scale}[self.link]
         bend, scores, skew = weights * curvature / 2, np.zeros((self.training.groups.shape[0], len(root))), 0.0
-        counts = np.ones(len(weights)) if fit.sample.counts is None else fit.sample.counts
         for rows, block in fit.design.chunks():
             whitened = ridge.whiten(block)
             reach = np.einsum("ij,ij->j", whitened, whitened)
-            leverage = (reach * weights[rows] / counts[rows]).clip(max=MOST_LEVERAGE)
+            leverage = fit.sample.units.per_unit(reach * weights[rows], rows).clip(max=MOST_LEVERAGE)
             pulls = weights[rows] * residuals[rows] / np.sqrt(1 - leverage) / spread
             scores += self.training.groups[:, rows] @ (whitened * pulls).T
             skew = skew + whitened @ (bend[rows] * reach.clip(max=4 / ridge.dispersion)) * spread

@@ -6,11 +6,13 @@ from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse, special
+from scipy import sparse
 
 from pa_sim.learners.covariates import Covariate, Points
 from pa_sim.learners.curves import Indices
 from pa_sim.learners.ridge import Sample
+from pa_sim.learners.search import score_test
+from pa_sim.learners.units import Units
 from pa_sim.terms import Array
 
 MOST_GROUPS = 2000  # a variance from this many independent sums is good to 3%
@@ -22,7 +24,7 @@ class Training:
 
     Attributes
     ----------
-    weights, counts, clusters
+    units
         As in the learner's `Sample`.
     groups
         A matrix that adds up the rows' scores, with a random sign for each independent unit, into a few independent
@@ -31,22 +33,20 @@ class Training:
 
     points: Points
     parents: tuple[Covariate, ...]
-    weights: Array
-    counts: Array | None
-    clusters: Indices | None
+    units: Units
     groups: sparse.csc_array
 
     @classmethod
-    def of(
-        cls, points: Points, weights: Array, counts: Array | None, clusters: Indices | None, rng: np.random.Generator
-    ) -> "Training":
-        rows = len(points)
-        units = np.arange(rows) if clusters is None else clusters
-        signs = rng.choice([-1.0, 1.0], units.max() + 1)[units]
-        signs /= np.sqrt(counts) if clusters is None and counts is not None else 1
-        shape = (min(int(units.max()) + 1, MOST_GROUPS), rows)
-        groups = sparse.csc_array((signs, units % MOST_GROUPS, np.arange(rows + 1)), shape)
-        return cls(points, (), weights, counts, clusters, groups)
+    def of(cls, points: Points, units: Units, rng: np.random.Generator) -> "Training":
+        rows, codes = len(points), units.draw_codes
+        signs = rng.choice([-1.0, 1.0], codes.max() + 1)[codes]
+        signs /= np.sqrt(units.counts) if units.clusters is None and units.counts is not None else 1
+        shape = (min(int(codes.max()) + 1, MOST_GROUPS), rows)
+        return cls(points, (), units, sparse.csc_array((signs, codes % MOST_GROUPS, np.arange(rows + 1)), shape))
+
+    @property
+    def weights(self) -> Array:
+        return self.units.weights
 
     def __len__(self) -> int:
         return len(self.points)
@@ -55,21 +55,13 @@ class Training:
         if mask.all():
             return self
         rows = np.flatnonzero(mask)
-        counts = None if self.counts is None else self.counts[rows]
-        clusters = None if self.clusters is None else self.clusters[rows]
-        return Training(
-            self.points.take(rows), self.parents, self.weights[rows], counts, clusters, self.groups[:, rows]
-        )
+        return Training(self.points.take(rows), self.parents, self.units.take(rows), self.groups[:, rows])
 
     def reweighted(self, factors: Array) -> "Training":
-        return replace(self, weights=self.weights * (factors / self.mean(factors)))
+        return replace(self, units=replace(self.units, weights=self.weights * (factors / self.mean(factors))))
 
     def sample(self, y: Array, binary: bool = False) -> Sample:
-        return Sample(self.points, y, self.weights, binary, self.counts, self.clusters)
-
-    def units(self, mask: NDArray[np.bool_]) -> float:
-        """How many units the rows in `mask` stand for."""
-        return float(mask.sum() if self.counts is None else self.counts[mask].sum())
+        return Sample(self.points, y, self.units, binary)
 
     def mean(self, values: Array) -> float:
         return float(self.weights @ values / self.size)
@@ -91,17 +83,9 @@ class Training:
         )
 
     def p_value(self, features: Array, residuals: Array) -> float:
-        """A score test that each of `features` is uncorrelated with each of `residuals`. Both are (functions, rows).
-
-        The variance comes from the residuals themselves, and the sum of squares is matched to a scaled chi-square.
-        """
+        """A score test that each of `features` is uncorrelated with each of `residuals`. Both are (functions, rows)."""
         scores = (features[:, None] * (residuals * self.weights)).reshape(-1, len(self))
-        shares = self.groups @ scores.T
-        covariance = shares.T @ shares
-        mean, half_variance = np.trace(covariance), (covariance**2).sum()
-        if not half_variance > 0:
-            return 1.0
-        return float(special.chdtrc(mean**2 / half_variance, (scores.sum(1) ** 2).sum() * mean / half_variance))
+        return score_test(scores, (self.groups @ scores.T).T)
 
 
 class Multipliers:
@@ -110,7 +94,7 @@ class Multipliers:
     def __init__(self, training: Training, draws: int, rng: np.random.Generator) -> None:
         self.draws, self._rng = draws, rng
         self.shared = self.fresh(groups := training.groups.shape[0])
-        if training.clusters is not None:  # a variance from few clusters is itself uncertain, which gives Student's t
+        if training.units.clusters is not None:  # a variance from few clusters is uncertain, which gives Student's t
             self.shared *= np.sqrt(groups / rng.chisquare(max(groups - 1, 3), (draws, 1)))
 
     def fresh(self, size: int) -> Array:

@@ -11,9 +11,10 @@ import numpy as np
 import pandas as pd
 
 from pa_sim.errors import Error, listed
-from pa_sim.estimation.units import Units, read_units
+from pa_sim.estimation.units import read_units
 from pa_sim.gaps.additive.covariates import population_of, varying
 from pa_sim.gaps.additive.population import CovariateRows, Indices, mixture
+from pa_sim.learners.units import Units
 from pa_sim.tables.cells import cell, is_categorical, parse_column, plain, require_covariate
 from pa_sim.tables.columns import as_table, column_names, load_columns
 from pa_sim.tables.rows import as_names, numbers_of

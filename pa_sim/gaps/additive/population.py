@@ -12,8 +12,8 @@ from itertools import accumulate, combinations, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from pa_sim.estimation.units import Units
 from pa_sim.learners.curves import FEW_VALUES
+from pa_sim.learners.units import Units
 from pa_sim.terms import Array
 
 Indices = NDArray[np.intp]
