@@ -12,7 +12,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from pa_sim.scm.expressions.graph import CPU, REAL, Node, Op, Range, frontier, runner, walk
+from pa_sim.scm.expressions.graph import CPU, REAL, Node, Op, Range, frontier, runner, union, walk
 from pa_sim.scm.expressions.program import Values
 
 # Noise beyond this many standard deviations has a chance of 1e-15, which no run can tell from none.
@@ -24,23 +24,37 @@ def ranges(
     known: Values,
     device: torch.device = CPU,
     reach: float = math.inf,
-    narrow: Callable[[Node, Range], Range] = lambda node, found: found,
+    narrow: Callable[[Node, Range], Range] | None = None,
 ) -> list[Range]:
     """The range of each root, with the nodes in `known` held and all other noise within `reach` of zero.
 
-    `narrow` may put a part of a node's range in the place of the whole.
+    `narrow` may put a part of a node's range in the place of the whole. A range that owes nothing to that, to `known`
+    or to cases is found once for the graph, so the tensors must not be changed in place.
     """
+    if not roots:
+        return []
+    kept: dict[Node, Range] = (graph := roots[0].graph).findings.setdefault((ranges, reach, device), {})
     found: dict[Node, Range] = {node: (held := value.to(node.held_in()), held) for node, value in known.items()}
-    for node in walk(roots, known.__contains__):
+    moved = -1 if narrow else union([*known, *graph.cases])
+
+    def is_found(node: Node) -> bool:
+        if not node.mask & moved and node in kept:
+            found.setdefault(node, kept[node])
+        return node in found
+
+    for node in walk(roots, is_found):
         if node.value is not None:
-            found[node] = (value := node.value.to(device), value)
-        elif node in node.graph.cases:
-            low, high = (end[None, None].to(device) for end in node.graph.span(node))
-            found[node] = low, high
-        elif not node.inputs:
-            found[node] = narrow(node, _between(node, -reach, reach, device))
+            own = (value := node.value.to(device), value)
+        elif node in graph.cases:
+            low, high = (end[None, None].to(device) for end in graph.span(node))
+            own = low, high
         else:
-            found[node] = narrow(node, _range(node, [found[child] for child in node.inputs], device))
+            inputs = [found[child] for child in node.inputs]
+            own = _range(node, inputs, device) if inputs else _between(node, -reach, reach, device)
+            own = narrow(node, own) if narrow else own
+        found[node] = own
+        if not node.mask & moved:
+            kept[node] = own
     return [found[root] for root in roots]
 
 

@@ -5,8 +5,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from pa_sim.scm.expressions.graph import CPU, REAL, Node, leaf_of, union
-from pa_sim.scm.expressions.program import Program
+from pa_sim.scm.expressions.graph import CPU, REAL, Node, leaf_of, union, walk
+from pa_sim.scm.expressions.program import evaluate
+
+MOST_KEPT_NUMBERS = 2**16  # for one set of noises, which is half a megabyte
 
 
 def trial_noise(roots: Iterable[Node], rows: int, spread: float = 1.0) -> dict[Node, Tensor]:
@@ -28,5 +30,14 @@ def trial_noise(roots: Iterable[Node], rows: int, spread: float = 1.0) -> dict[N
 
 
 def on_trial(node: Node, rows: int, spread: float = 1.0) -> Tensor:
-    """The values of `node` at the trial noise."""
-    return Program([node])(trial_noise([node], rows, spread), CPU)[0]
+    """The values of `node` at the trial noise.
+
+    Draws are most of the cost, and the levels and strata of a query have most of them in common, so those are kept.
+    """
+    kept: dict[Node, Tensor] = node.graph.findings.setdefault((on_trial, node.mask, rows, spread), {})
+    known, cases = trial_noise([node], rows, spread) | kept, union(node.graph.cases)
+    draws = [part for part in walk([node], known.__contains__) if part.op.name == "quantile" and not part.mask & cases]
+    draws = draws if rows * sum(draw.size for draw in (*kept, *draws)) <= MOST_KEPT_NUMBERS else []
+    value, *drawn = evaluate([node, *draws], known, CPU)
+    kept.update(zip(draws, drawn, strict=True))
+    return value
