@@ -1,6 +1,7 @@
 """A table as two groups, a baseline and the other, whose covariates can be compared."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +15,10 @@ from pa_sim.learners.units import Units
 from pa_sim.results import Displayed
 from pa_sim.tables.cells import Mask, plain, rows_equal_to
 from pa_sim.tables.columns import as_table, load_columns
-from pa_sim.tables.rows import as_names
+from pa_sim.tables.rows import as_names, read_rows
 from pa_sim.terms import Array
+
+ARGUMENTS = "The order is data, outcome, group, covariates."
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,9 @@ def read_groups(
     as_sample: bool = False,
 ) -> Groups:
     """With `as_sample`, a table of counts that came with `weights` is refused."""
+    for argument, name in (("outcome", outcome), ("group", group)):
+        if pd.api.types.is_list_like(name) and not isinstance(name, tuple):
+            raise Error(f"{argument} must be the name of one column, not a {type(name).__name__}. {ARGUMENTS}")
     # A set's own order changes from run to run, and the explained terms would change with it.
     names = sorted(covariates, key=str) if isinstance(covariates, set | frozenset) else as_names(covariates)
     if not names:
@@ -83,11 +89,12 @@ def read_groups(
     values = [plain(value) for value in sorted(rows.frame[group].unique())]
     if len(values) != 2:
         problem = f"Column {group!r} must hold exactly two groups, but it has {len(values):,}: {listed(values)}."
-        raise Error(" ".join([problem, *["Keep the rows of two of them."] * (len(values) > 2), *rows.notes]))
+        advice = _swapped(data, outcome, baseline, missing) or ["Keep the rows of two of them."]
+        raise Error(" ".join([problem, *rows.notes, *advice * (len(values) > 2)]))
     try:
         is_other = ~rows_equal_to(rows.frame[group], baseline)
     except Error as error:
-        raise Error(f"The baseline {error}") from None
+        raise Error(" ".join([f"The baseline {error}", *_swapped(data, outcome, baseline, missing)])) from None
 
     order = np.argsort(is_other, kind="stable")
     columns = {name: column.array.take(order) for name, column in rows.frame.items()}
@@ -113,6 +120,15 @@ def read_groups(
         diagnostics={**sizes(rows, units), "baseline rows": units.count(~is_other)},
         notes=rows.notes,
     )
+
+
+def _swapped(data: Any, outcome: str, baseline: object, missing: Collection[object]) -> list[str]:
+    """A hint, if the outcome would do as the group. The other calls take the treatment before the outcome."""
+    with suppress(Error):
+        column = read_rows(data, labels=[outcome], missing=missing, fewest=2).frame[outcome]
+        if column.nunique() == 2 and rows_equal_to(column, baseline).any():
+            return [f"Is {outcome!r} the group? {ARGUMENTS}"]
+    return []
 
 
 def _is_table(value: object) -> bool:

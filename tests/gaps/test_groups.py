@@ -97,6 +97,18 @@ def test_bad_tables_are_named(split, change, options, message):
         split(change(staff(300)), **options)
 
 
+@pytest.mark.parametrize("call", [pa.oaxaca, pa.explain_gap])
+def test_swapped_arguments_get_a_hint(call):
+    table = staff(300).assign(north=lambda t: 1 * (t.site == "north"), hired=lambda t: t.pay > 20)
+    for group, outcome, baseline in (("site", "pay", "south"), ("north", "pay", 0), ("site", "hired", "south")):
+        with pytest.raises(pa.Error, match=f"Is '{group}' the group\\? The order is data, outcome, group"):
+            call(table, group, outcome, ["years"], baseline=baseline)
+    with pytest.raises(pa.Error, match=r"group must be the name of one column, not a list\. The order is"):
+        call(table, "pay", ["years"], "site", baseline="south")
+    with pytest.raises(pa.Error, match=r"Keep the rows of two of them\.$"):
+        call(table, "hired", "job", ["years"], baseline="clerk")
+
+
 def test_results_are_frozen_and_survive_pickle_and_json(split):
     result = split(staff(300))
     with pytest.raises(FrozenInstanceError):
