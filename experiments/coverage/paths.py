@@ -1,6 +1,6 @@
 """How often the 95% intervals of direct, indirect and front-door effects hold the truth, and those from clusters.
 
-python -m experiments.coverage.paths [DESIGN ...] [--tables 500]
+python -m experiments.coverage.paths [DESIGN ...] [--tables 600] [--seed 2000]
 
 Each design is a function of its noise and of any values that are set, so its truths are means of counterfactuals.
 """
@@ -42,6 +42,15 @@ def dose(noise, x=None, m=None, wave=0.0):
     x = 0.5 + 0.4 * z + noise[2] if x is None else x
     m = 0.8 * x + 0.5 * w + noise[3] if m is None else m
     y = x + wave * np.sin(2 * x) + z + w + (1 + x / 2) * m + m**2 / 4 + noise[4]
+    return {"Z": z, "W": w, "X": x, "M": m, "Y": y}
+
+
+def saturating(noise, x=None, m=None):
+    """A skewed dose whose effects level off. Nothing was tuned on it."""
+    z, w = noise[0], 1.0 * (noise[1] > 0)
+    x = np.exp(0.25 * z + 0.2 * w + 0.6 * noise[2]) - 0.7 if x is None else x
+    m = np.log(x + 1) + 0.4 * z + 0.8 * noise[3] if m is None else m
+    y = 3 * (x + 0.7) / (x + 1.5) + np.tanh(z) + w * (1 + m / 2) + m + noise[4]
     return {"Z": z, "W": w, "X": x, "M": m, "Y": y}
 
 
@@ -88,6 +97,7 @@ DESIGNS = {
     "binary": (binary, None),
     "dose": (dose, None),
     "dose-wave": (partial(dose, wave=0.3), None),
+    "dose-saturating": (saturating, None),
     "clusters": (curved, 50),
     "door": (door, None),
     "door-binary": (partial(door, kind="events"), None),
@@ -98,11 +108,13 @@ DESIGNS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("designs", nargs="*", metavar="DESIGN", help=", ".join(DESIGNS))
-    parser.add_argument("--tables", type=int, default=500)
+    parser.add_argument("--tables", type=int, default=600)
+    parser.add_argument("--seed", type=int, default=2000, help="the first table's; lower ones were used in tuning")
     options = parser.parse_args()
     for name in options.designs or DESIGNS:
         design, clusters = DESIGNS[name]
-        score(name, (draw(design, seed, clusters) for seed in range(options.tables)), estimate, truths(design))
+        seeds = range(options.seed, options.seed + options.tables)
+        score(name, (draw(design, seed, clusters) for seed in seeds), estimate, truths(design))
 
 
 if __name__ == "__main__":

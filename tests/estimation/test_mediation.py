@@ -64,6 +64,19 @@ def test_the_split_survives_wrong_regressions_or_wrong_propensities(learner):
     assert_near(result.indirect, INDIRECT, 0.2)
 
 
+def test_smoothing_leaves_little_bias_in_a_faint_bend_of_a_dose():
+    """Each table comes with its noise and with the opposite, so the mean error is nearly all bias."""
+    errors = []
+    for seed in range(12):
+        z, own, noise = np.random.default_rng(seed).normal(size=(3, 1000))
+        x = 0.5 + 0.4 * z + own
+        for sign in (1, -1):
+            table = {"Z": z, "X": x, "Y": special.expit(3 * x - 1.5) + z + 2 * sign * noise}
+            causal = whole(table, confounders=["Z"]).causal
+            errors.append((causal.value - np.tanh(0.75)) / causal.se)
+    assert abs(np.mean(errors)) < 0.6  # a 95% interval then still covers 91%
+
+
 def test_estimates_of_one_call_combine():
     result = whole(mediated(2000), confounders=["Z"], mediators=["M"])
     assert (result.direct + result.indirect).se == pytest.approx(result.causal.se, rel=0.01)
@@ -99,6 +112,10 @@ def test_what_the_diagram_rules_out_is_exactly_zero():
     through, around = whole(table, diagram="Z -> {X Y}; X -> M -> Y"), whole(table, diagram="Z -> {X Y}; X -> Y")
     assert (through.direct.value, through.direct.se, through.indirect.value) == (0, 0, through.causal.value)
     assert (around.indirect.value, list(around.parts)) == (0, ["causal", "spurious: Z"])
+    assert whole(hidden(500, "dose"), diagram=FRONT_DOOR).direct.interval() == (0, 0)
+    apart = whole(table, diagram="Z -> {X Y}; X -> M")
+    assert (apart.direct, apart.indirect) == (None, None)
+    assert "no path from 'X' to 'Y'" in str(apart)
 
 
 @pytest.mark.parametrize(

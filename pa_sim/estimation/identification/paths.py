@@ -35,7 +35,7 @@ class Paths:
                 f"{listed(strays)} can't be a mediator: it is not an observed variable on a path from the treatment to "
                 f"the outcome. Those are: {listed(self.between)}."
             )
-        if self._carry_all(held):
+        if self.carry_all(held):
             return Mediation(tuple(mediators), (), carries_all=True)
 
         def closes(given: set[str]) -> bool:
@@ -56,13 +56,14 @@ class Paths:
             held = {name for name in self.between if self._separated({x}, {name}, given, {x})}
             while leaking := {name for name in held if not self._separated({name}, {y}, {x, *given}, held)}:
                 held -= leaking
-            return held if self._carry_all(held) else set()
+            return held if self.carry_all(held) else set()
 
         if (confounders := self._fewest(lambda given: bool(door(given)), ())) is None:
             return None
         return Mediation(tuple(name for name in self.between if name in door(set(confounders))), confounders, True)
 
-    def _carry_all(self, mediators: Collection[str]) -> bool:
+    def carry_all(self, mediators: Collection[str]) -> bool:
+        """Whether every path goes through `mediators`."""
         return not nx.has_path(nx.restricted_view(self.graph, mediators, []), self.treatment, self.outcome)
 
     def _separated(self, first: set[str], second: set[str], given: set[str], silenced: Collection[str]) -> bool:

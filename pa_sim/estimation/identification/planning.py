@@ -145,6 +145,9 @@ def plan_from_diagram(
     if mediators is False:
         return planned
     held = mediators if planned.asked_to_split else paths.between if door is None else door.mediators
+    if not planned.asked_to_split and paths.carry_all(()):
+        note = f"The diagram has no path from {treatment!r} to {outcome!r}, so there is no causal effect to split."
+        return replace(planned, notes=(*notes, note))
     planned = replace(planned, mediation=Mediation(held, ()))
     try:
         return replace(planned, mediation=paths.mediation(held, sets[-1])) if held else planned

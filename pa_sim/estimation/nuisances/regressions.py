@@ -92,6 +92,8 @@ class OutcomeRegression:
         The same two, from a fit that never saw the row. They give the standard errors.
     fit, design, at_value
         The default learner's fit, its features where it predicts, and the rows whose treatment has that value already.
+    is_dose
+        Whether the value is one of a continuous treatment's.
     """
 
     units: Units
@@ -102,24 +104,38 @@ class OutcomeRegression:
     fit: Fit | None = None
     design: DesignMatrix | None = None
     at_value: Mask | None = None
+    is_dose: bool = False
 
     def correction(self, target: Array, balancing: Array) -> tuple[ScoredLevel, Array]:
         """``balancing @ residuals``, with the error that it leaves in ``target @ predictions``.
 
         Also the derivative of their sum by each row's y. The default learner is linear in y, or nearly, so it can say
         how far the weights fail to balance its features, and what that costs in variance and in bias.
+
+        No propensity undoes the smoothing of a dose's curve, so the fit's own weights are added, which smooths the
+        residuals once more (Tukey's twicing). Otherwise an interval would rest on the prior for the curve's bends:
+        too wide where it has none, and too narrow where it has more than usual.
         """
-        if self.fit is None or self.design is None or self.at_value is None:
+        if self.fit is None:
             return mean_outcome(self.errors, balancing, self.units), balancing
+        if self.is_dose:
+            balancing = balancing + self._error(target, balancing)[0]
+        pulls, biases = self._error(target, balancing)
+        slopes = balancing + pulls
+        return ScoredLevel(float(balancing @ self.residuals), slopes * self.errors, biases, slopes), slopes
+
+    def _error(self, target: Array, balancing: Array) -> tuple[Array, dict[Hashable, Array]]:
+        """`Fit.error_of` what `balancing` leaves unbalanced."""
         fit = self.fit
+        assert fit is not None
+        assert self.design is not None
+        assert self.at_value is not None
         wanted, weighted = target * fit.slope(self.predictions), balancing * fit.slope(fit.mean(fit.link))
         if balancing[~self.at_value].any():
             imbalance = self.design.total(wanted) - fit.design.total(weighted)
         else:  # the weighted rows have the same features in both, which saves a pass
             imbalance = self.design.total(wanted - weighted)
-        pulls, biases = fit.error_of(imbalance)
-        slopes = balancing + pulls
-        return ScoredLevel(float(balancing @ self.residuals), slopes * self.errors, biases, slopes), slopes
+        return fit.error_of(imbalance)
 
     def mean(self, target: Array, balancing: Array) -> tuple[ScoredLevel, Array]:
         """The doubly robust mean over `target`, whose shares add up to 1, and its derivative by each row's y."""
@@ -194,7 +210,9 @@ class Nuisances:
             design = fit.at(points.with_value(self.seen.treatment, arm.code))
             link, residuals = design.combine(fit.ridge.coefficients), y - fit.mean(fit.link)
             held_out, errors = fit.mean(link + shift), y - fit.mean(fit.link + shift)
-            return OutcomeRegression(self.units, fit.mean(link), residuals, held_out, errors, fit, design, at_value)
+            return OutcomeRegression(
+                self.units, fit.mean(link), residuals, held_out, errors, fit, design, at_value, arm.is_dose
+            )
         return OutcomeRegression(self.units, mean, y - mean, mean, y - mean)
 
     def of(self, y: Array, *, by_default: bool = False) -> "Nuisances":
