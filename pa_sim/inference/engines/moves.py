@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pa_sim.inference.effort import Effort
-from pa_sim.inference.engines.tails import far_log_ratio, far_noise
+from pa_sim.inference.engines.tails import FAR_SPREAD, far_noise
 
 Move = Callable[[Tensor, Tensor, Tensor, Effort], tuple[Tensor, Tensor]]
 
@@ -65,8 +65,10 @@ def _in_one_coordinate(noise: Tensor, guides: Tensor, _: Tensor, effort: Effort)
     heights = pad((1 - FAR_SHARE) / BINS / widths, (1, 1))
 
     def log_density(z: Tensor) -> Tensor:
-        far = (far_log_ratio(z, 0.5) - z.square() / 2).exp_().mul_(FAR_SHARE / math.sqrt(2 * math.pi))
-        return far.add_(heights.gather(2, torch.searchsorted(edges, z))).log_()
+        exponent = z.square().mul_(-0.5)
+        far = exponent.exp().add_((exponent / FAR_SPREAD**2).exp_(), alpha=1 / FAR_SPREAD)
+        near = heights.gather(2, torch.searchsorted(edges, z))
+        return near.add_(far, alpha=FAR_SHARE / 2 / math.sqrt(2 * math.pi)).log_()
 
     kind, place = effort.rough_uniform(2, *own.shape)
     bins = place.mul_(BINS).long()

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
 from pa_sim.inference.effort import Effort
 from pa_sim.inference.engines.lattice import Noise, log_prior_ratio
@@ -40,8 +39,8 @@ def far_noise(effort: Effort, share: float, *shape: int) -> Tensor:
 
 def far_log_ratio(noise: Tensor, share: float) -> Tensor:
     """For each coordinate, the log of the density of `far_noise` over that of the prior."""
-    odds = math.log(share / (1 - share) / FAR_SPREAD)
-    return softplus(noise.square().mul_((1 - FAR_SPREAD**-2) / 2).add_(odds)).add_(math.log1p(-share))
+    gap = noise.square().mul_((FAR_SPREAD**-2 - 1) / 2)
+    return gap.exp().mul_(1 - share).add_(share / FAR_SPREAD).log_().sub_(gap)
 
 
 class Probes(NamedTuple):

@@ -20,7 +20,7 @@ from pa_sim.diagnostics import deferred_chain_statistics
 from pa_sim.inference.answer import Unreliable
 from pa_sim.inference.effort import DEFAULT_BUDGET, Effort
 from pa_sim.inference.engines.filter import resample
-from pa_sim.inference.engines.moves import moves_for
+from pa_sim.inference.engines.moves import Move, moves_for
 from pa_sim.inference.engines.sampler import GROUPS, Known, Population, Sampler, some_rows
 from pa_sim.inference.engines.tails import far_log_ratio, far_noise, far_share
 from pa_sim.inference.levels import Cut
@@ -55,7 +55,7 @@ class Tempering(Sampler):
 
     method = "mcmc"
     unresolved_text = "for some blocked values, the particles never reached the evidence"
-    first_rows = 64  # two in each replicate, so that the pilot shows some of what a lattice gains
+    first_rows = 126  # seven in each replicate: fewer hide what a lattice gains, and the next run is planned too large
 
     def __init__(self, cut: Cut, effort: Effort, *, averaging: bool) -> None:
         own, table = stratified(cut)
@@ -84,8 +84,8 @@ class Tempering(Sampler):
 
     @property
     def cost(self) -> int:
-        last_sweeps = self._last_sweeps  # first, since the pilot that it runs counts the steps
-        return self.particles * (1 + self.moves * (self._steps + SPARE_STEPS + last_sweeps))
+        _ = self._pilot  # which counts the steps
+        return self.particles * (1 + self.moves * (self._steps + SPARE_STEPS + self._last_sweeps))
 
     def refine(self, factor: float) -> bool:
         if factor < 1.5 or self.size * self.moves * factor > self._most_cost:
@@ -103,12 +103,10 @@ class Tempering(Sampler):
         return {**self._pilot, "particles": self.size}
 
     def population(self, held: Known, rows: int) -> Population:
-        """For a mean, each particle's values are its means over the last sweeps."""
-        islands, count = self._tempered(held, rows, self.groups), self._last_sweeps * self.moves
-        total = torch.zeros_like(islands.values)
-        for _ in range(count):
-            total += islands.move().values
-        values = (total / count if self.averaging else islands.values).unflatten(2, (-1, self.size))[:, :, 1:]
+        islands = self._tempered(held, rows, self.groups)
+        for _ in range(self._last_sweeps):
+            islands.sweep()
+        values = (islands.means if self.averaging else islands.values).unflatten(2, (-1, self.size))[:, :, 1:]
         values = values.unflatten(0, (rows, -1)).permute(3, 1, 4, 0, 2).flatten(1, 2)
         log_evidence = islands.log_evidence[:, 1:].unflatten(0, (rows, -1)).permute(2, 1, 0)
         if self.averaging and not self.cut.pooled:
@@ -142,9 +140,9 @@ class Tempering(Sampler):
     @property
     def _last_sweeps(self) -> int:
         """A draw that relies on mixing must forget its ancestors, and all the more if their other heirs are drawn."""
-        if self._mixes and not self.averaging:
-            return LONG_SWEEPS if self.cut.pooled else SHORT_SWEEPS
-        return 1
+        if self.averaging:
+            return 0
+        return 1 if not self._mixes else LONG_SWEEPS if self.cut.pooled else SHORT_SWEEPS
 
     def _islands_for(self, draws: int) -> int:
         """Draws from one group are independent only if the moves mix, and they share its error in the strata's odds."""
@@ -158,8 +156,7 @@ class Tempering(Sampler):
         islands = Islands(self, some_rows(held, order // self._strata) | states, len(order), 1 + groups)
         while steps < self._most_steps and not islands.arrived.all():
             islands.heat_up()
-            for _ in range(self.moves):
-                islands.move()
+            islands.sweep()
             steps += 1
         self._steps = max(self._steps, steps)
         return islands
@@ -176,8 +173,7 @@ class Tempering(Sampler):
         if not islands.arrived.any():
             raise Unreliable("the particles did not reach the evidence in the time that the budget allows")
         for _ in range(SHORT_SWEEPS if self.averaging else LONG_SWEEPS):  # for a mean, R-hat decides nothing
-            for _ in range(self.moves):
-                islands.move()
+            islands.sweep()
             watched = torch.cat([islands.values[:, -1:], islands.energy + islands.log_start], 1)
             series.append(watched.unflatten(2, (-1, self.size)).mean(3))
         is_alive = islands.arrived & (islands.log_evidence > -math.inf).all(1)
@@ -201,6 +197,7 @@ class Islands:
         self.heat, self.log_evidence = self._state.new_zeros((rows, 1, 1)), self._state.new_zeros((rows, groups))
         moves = moves_for(self.dimensions, self.size) if self.dimensions else []
         self._moves, self._reach = cycle(moves), {move: torch.ones_like(self.heat) for move in moves}
+        self._total, self._count = torch.zeros_like(self.values), torch.zeros_like(self.heat)
 
     @property
     def energy(self) -> Tensor:
@@ -219,6 +216,11 @@ class Islands:
         return self._state[:, 2 + self.dimensions :]
 
     @property
+    def means(self) -> Tensor:
+        """Each particle's values over all moves since its row arrived, so that waiting for other rows is of use."""
+        return self._total / self._count
+
+    @property
     def arrived(self) -> Tensor:
         return self.heat.flatten() == 1
 
@@ -232,18 +234,26 @@ class Islands:
         parents += self.size * torch.arange(parents.shape[1], device=parents.device)[:, None]
         self._state = self._state.gather(2, parents.flatten(1)[:, None].expand(self._state.shape))
 
-    def move(self) -> "Islands":
-        """One Metropolis step for each particle. The kinds of move take turns."""
-        if move := next(self._moves, None):
-            proposal, log_return = move(self.noise, self.noise[..., : self.size], self._reach[move], self.effort)
-            proposed = self._measured(proposal.nan_to_num_(0.0, 0.0, 0.0))
-            gains = proposed[:, :2] - self._state[:, :2]
-            gain = torch.addcmul(gains[:, 1:] + log_return, self.heat.clamp(min=1e-300), gains[:, :1])
-            accept = self.effort.rough_uniform(*gain.shape).add_(2**-25).log_() < gain
-            self._state = torch.where(accept, proposed, self._state)
-            accepted = accept[..., : self.size].sum(2, keepdim=True) / self.size
-            self._reach[move] = (self._reach[move] * (GAIN * (accepted - ACCEPTANCE)).exp()).clamp_(max=MOST_REACH)
-        return self
+    def sweep(self) -> None:
+        """A few moves for each particle. The kinds of move take turns."""
+        arrived = self.heat == 1
+        is_counted = self.target.averaging and bool(arrived.any())
+        for _ in range(self.target.moves):
+            if move := next(self._moves, None):
+                self._metropolis(move)
+            if is_counted:
+                self._total += self.values.where(arrived, 0.0)
+                self._count += arrived
+
+    def _metropolis(self, move: Move) -> None:
+        proposal, log_return = move(self.noise, self.noise[..., : self.size], self._reach[move], self.effort)
+        proposed = self._measured(proposal.nan_to_num_(0.0, 0.0, 0.0))
+        gains = proposed[:, :2] - self._state[:, :2]
+        gain = torch.addcmul(gains[:, 1:] + log_return, self.heat.clamp(min=1e-300), gains[:, :1])
+        accept = self.effort.rough_uniform(*gain.shape).add_(2**-25).log_() < gain
+        self._state = torch.where(accept, proposed, self._state)
+        accepted = accept[..., : self.size].sum(2, keepdim=True) / self.size
+        self._reach[move] = (self._reach[move] * (GAIN * (accepted - ACCEPTANCE)).exp()).clamp_(max=MOST_REACH)
 
     def _measured(self, noise: Tensor) -> Tensor:
         log_weight, values = self.target.measure(self.held, noise.mT)
