@@ -33,6 +33,24 @@ def test_particles_need_not_mix(name):
     assert_terms(case.spurious(method="mcmc", budget=2**22, seed=0), case.terms, 0.2)
 
 
+def test_a_skewed_mean_within_rows_leaves_the_error_apart_from_its_standard_error():
+    """Intervals undercover if a run that misses the long tail comes out both too low and too sure."""
+
+    def model():
+        a, z = (pyro.sample(name, dist.Normal(0.0, 1.0)) for name in "AZ")
+        pyro.sample("X", dist.Bernoulli(logits=3 + z + a.tanh()))
+        pyro.deterministic("Y", (0.7 * a).exp() + 0.01 * z)
+
+    found = [
+        pa.expect(model, "Y", given={"X": 1}, blocked=["A"], method="rejection", budget=2**10, seed=seed)
+        for seed in range(40)
+    ]
+    values, errors = np.array([(each.value, each.se) for each in found]).T
+    assert np.corrcoef(values, errors)[0, 1] < 0.45  # 0.8 with rows drawn from the prior
+    assert abs(values.mean() - np.exp(0.7**2 / 2)) < 4 * values.std() / len(found) ** 0.5 + 0.002  # Z's share
+    assert errors.max() < 0.05
+
+
 def two_peaks(width):
     """A narrow peak beside a broad one, and the mean of Z. The blocked A gives each row a target of its own."""
 

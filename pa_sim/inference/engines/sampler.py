@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -11,19 +12,25 @@ from torch import Tensor
 
 from pa_sim.abduction import Posterior, Prediction, partial_abduction, weigh
 from pa_sim.inference.effort import Effort
-from pa_sim.inference.engines.lattice import Noise
+from pa_sim.inference.engines.lattice import Noise, log_prior_ratio, outer_size
 from pa_sim.inference.engines.replicates import Block, CaseValues, Engine, Part, Run, Tally, blocks
 from pa_sim.inference.levels import Cut
 from pa_sim.inference.rewrites.conjugate import flattened
-from pa_sim.scm.expressions.graph import Node, frontier, union, walk
+from pa_sim.scm.expressions.graph import REAL, Node, frontier, union, walk
 from pa_sim.scm.expressions.program import Program, evaluate
 
 Known = dict[Node, Tensor]  # values in shape (rows or 1, 1, *unit)
 
 GROUPS = 3  # in each row of a mean: `predict` takes the jackknife over each pair of them
 MOST_STUCK = 0.005  # the share of draws that no other group would have replaced, which bounds their bias
-REPLICATES = 32  # a small lattice leaves a skewed error, and with 16 of them intervals covered about 90%
-PRIOR_DRAWS = 16  # in each row, which cost little beside the other levels' particles
+REPLICATES = 16  # the fewest, since a larger lattice gains more than these lose
+# Rows from the prior leave a replicate's error to its one most extreme point. That error is skewed, and at any size of
+# lattice a t interval then covers about 90%. Rows drawn wider, and weighted, bound it. The sd is one plus this over the
+# root of the dimensions, which keeps two thirds of the rows effective.
+WIDENING = 0.5
+PRIOR_DRAWS = 4  # in each row of a level with no evidence left
+# Such levels cost little, so they get a larger lattice, for this share of the work and up to so many points.
+DIRECT_SHARE, MOST_DIRECT = 1 / 32, 2**16
 
 
 class Population(NamedTuple):
@@ -143,12 +150,22 @@ class RowByRow(Engine):
         super().__init__([cut.pruned() for cut in cuts], cases, effort)
         self.samplers = [(kind if cut.weights else Prior)(cut, effort, averaging=True) for cut in self.cuts]
         self.method, self.unresolved_text, self._first_rows = kind.method, kind.unresolved_text, kind.first_rows
-        self.noise = Noise(cuts[0].fault.graph.leaves(union(leaf for cut in self.cuts for leaf in _blocked(cut))))
+        self._weighted = [level for level, cut in enumerate(self.cuts) if cut.weights]
+        self._direct = [level for level, cut in enumerate(self.cuts) if not cut.weights]
 
     @property
     def parts(self) -> list[Part]:
-        cost, draws = sum(each.cost for each in self.samplers), min(each.particles for each in self.samplers)
+        cost = self._cost(self._weighted) + self._ratio * self._cost(self._direct)
+        draws = min(each.particles * (1 if each.cut.weights else self._ratio) for each in self.samplers)
         return [Part(self._run, cost * self.cases.total, draws, self._first_rows, REPLICATES)]
+
+    @property
+    def _ratio(self) -> int:
+        """The rows of a level with no evidence, for each row of the others."""
+        return max(int(DIRECT_SHARE * self._cost(self._weighted) / (self._cost(self._direct) or 1)), 1)
+
+    def _cost(self, levels: Sequence[int]) -> int:
+        return sum(self.samplers[level].cost for level in levels)
 
     def refine(self, factor: float) -> bool:
         return any([sampler.refine(factor) for sampler in self.samplers])  # noqa: C419, since each must be refined
@@ -161,16 +178,29 @@ class RowByRow(Engine):
         return max(found, key=lambda each: (each.get("r_hat", 0.0), -each.get("acceptance", 0.0)), default={})
 
     def _run(self, size: int, replicates: int) -> Run:
-        effort, dimensions = self.effort, self.noise.dimensions
-        tally = Tally(len(self.cuts), self.cases.total, replicates, effort.device)
-        for block in blocks(size, replicates, dimensions, effort.chunk(16 * (dimensions + 1)), self.cases, effort):
-            known = self.noise.by_leaf(self.noise.at(block.points)) | block.known
-            known = {leaf: v.expand(*block.shape, *leaf.shape).flatten(0, 1)[:, None] for leaf, v in known.items()}
-            for level, sampler in enumerate(self.samplers):
-                self._add(tally, range(level, level + 1), block, sampler, known)
+        tally = Tally(len(self.cuts), self.cases.total, replicates, self.effort.device)
+        larger = max(outer_size(min(size * self._ratio, MOST_DIRECT)), size)
+        for levels, points in ((self._weighted, size), (self._direct, larger)):
+            if levels:
+                self._add_lattice(tally, levels, points, replicates)
         return tally.run(size * replicates)
 
-    def _add(self, tally: Tally, level: range, block: Block, sampler: Sampler, known: Known) -> None:
+    def _add_lattice(self, tally: Tally, levels: Sequence[int], size: int, replicates: int) -> None:
+        """These levels share their rows, so that much of the error cancels in a term."""
+        effort, masks = self.effort, [self.cuts[level].mask & self.cuts[level].blocked for level in levels]
+        noise = Noise(self.cuts[0].fault.graph.leaves(reduce(or_, masks)))
+        is_read = torch.as_tensor(noise.within(masks), dtype=REAL, device=effort.device)
+        most_rows, spread = effort.chunk(16 * (noise.dimensions + 1)), 1 + WIDENING / max(noise.dimensions, 1) ** 0.5
+        for block in blocks(size, replicates, noise.dimensions, most_rows, self.cases, effort, spread):
+            assert block.spread is not None
+            values = noise.at(block.points, block.spread)
+            log_masses = torch.tensordot(is_read, log_prior_ratio(values, block.spread), 1)
+            known = noise.by_leaf(values) | block.known
+            known = {leaf: v.expand(*block.shape, *leaf.shape).flatten(0, 1)[:, None] for leaf, v in known.items()}
+            for level, log_mass in zip(levels, log_masses, strict=True):
+                self._add(tally, range(level, level + 1), block, self.samplers[level], known, log_mass[None])
+
+    def _add(self, tally: Tally, level: range, block: Block, sampler: Sampler, known: Known, log_mass: Tensor) -> None:
         rows, found = math.prod(block.shape), []
         populations = (sampler.population(*chunk) for chunk in sampler.chunks(known, rows))
         for each, posterior, (value, bias) in partial_abduction(populations, partial(_abduct, sampler.cut)):
@@ -182,7 +212,7 @@ class RowByRow(Engine):
             torch.cat(part, -1).unflatten(-1, (1, *block.shape)) for part in zip(*found, strict=True)
         )
         forced = evaluate([sampler.cut.forced], known, value.device)[0].expand(rows, 1).reshape(block.shape)
-        parts = Posterior(*sums), Prediction(value, bias), np.array([sampler.cut.pooled]), None
+        parts = Posterior(*sums), Prediction(value, bias), np.array([sampler.cut.pooled]), log_mass
         tally.add_rows(level, block, *parts, forced=forced, unresolved=unresolved)
 
 
@@ -205,10 +235,6 @@ class Prior(Sampler):
     def population(self, held: Known, rows: int) -> Population:
         log_weight, values = self.measure(held, self.effort.normal(rows, self.cost, self.noise.dimensions))
         return Population(log_weight.T[None], values.transpose(0, 1)[None], log_weight[:, 0] != 0)
-
-
-def _blocked(cut: Cut) -> list[Node]:
-    return cut.fault.graph.leaves(cut.mask & cut.blocked)
 
 
 def _abduct(cut: Cut, population: Population) -> tuple[Posterior, None]:
