@@ -161,18 +161,18 @@ def test_nested_plates():
     assert pa.unit(items, torch.ones(3, 3), plate="people")()["answer"].shape == (3,)
 
 
-def test_a_refusal_says_which_plate_was_taken_for_the_rows():
+def test_an_inner_plate_is_not_taken_for_the_rows_unless_it_is_named():
     def topics(words):
-        assert words.shape == (4, 6)
         with pyro.plate("documents", 6) as index:
             shares = pyro.sample("shares", dist.Dirichlet(torch.ones(3)))
             with pyro.plate("words", 4):
                 pyro.sample("word", dist.Categorical(shares), obs=words[:, index])
 
     words = torch.zeros(4, 6, dtype=torch.long)
-    with pytest.raises(pa.Error, match=r"taken to be plate 'words'.*plate='documents'"):
+    with pytest.raises(pa.Error, match=r"Any of the plates 'documents', 'words'.*plate='documents'"):
         pa.unit(topics, words)
     assert pa.unit(topics, words, plate="documents")()["word"].numel() == 4
+    assert pa.unit(topics, words, plate="words").parameters_outside_plate == ("shares",)
 
 
 def in_plate(body):

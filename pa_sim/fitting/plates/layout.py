@@ -1,6 +1,6 @@
 """What a few trial runs show of a program: its data plate, and where each column of its arguments goes."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -65,17 +65,10 @@ def lay_out(call: Call, plate: str | None) -> Layout:
         except Exception as error:
             raise Error(f"The model raised {type(error).__name__} on these arguments: {error}") from error
         arrays = call.arrays()
-        is_guessed, (plate, rows) = plate is None, _data_plate(whole, arrays, plate)
-        try:
-            trial = _Trial(call, whole, plate, rows, {name: each for name, each in arrays.items() if len(each) == rows})
-            trial.require_same_rows()
-            covariates, links = trial.roles()
-        except Error as error:
-            others = [name for s, _ in whole.values() if s.is_observed for name in s.plates if name != plate]
-            if not (is_guessed and others):
-                raise
-            hint = f"The rows were taken to be plate {plate!r}. If they are another, name it, as plate={others[0]!r}."
-            raise Error(f"{error} {hint}") from error
+        plate, rows = _data_plate(whole, arrays, plate)
+        trial = _Trial(call, whole, plate, rows, {name: each for name, each in arrays.items() if len(each) == rows})
+        trial.require_same_rows()
+        covariates, links = trial.roles()
     outside = [statement for statement, _ in whole.values() if plate not in statement.plates]
     parameters = [statement.name for statement in outside if statement.given is None]
     return Layout(plate, rows, trial.columns, covariates, links, trial.axes, tuple(parameters))
@@ -118,13 +111,14 @@ def _traced(program: Callable[[], object], single: str | None, values: Mapping[s
 
 
 def _data_plate(whole: Mapping[str, _Seen], arrays: Mapping[str, Tensor], name: str | None) -> tuple[str, int]:
-    """The plate around the observations. Among several, the one that is as long as the arguments."""
-    sizes, observed = dict[str, int](), set[str]()
-    for statement, _ in whole.values():
-        for plate, axis in statement.plates.items():
-            if axis is not None and not statement.is_deterministic:
-                sizes[plate] = max(sizes.get(plate, 1), statement.distribution.batch_shape[axis])
-                observed.update([plate] * statement.is_observed)
+    """The plate around the observations. Among several, the outermost, if it alone is as long as the arguments."""
+    sizes, observed, around = dict[str, int](), set[str](), defaultdict[str, set[str]](set)
+    for statement in (each for each, _ in whole.values() if not each.is_deterministic):
+        axes = {plate: axis for plate, axis in statement.plates.items() if axis is not None}
+        for depth, (plate, axis) in enumerate(axes.items()):
+            sizes[plate] = max(sizes.get(plate, 1), statement.distribution.batch_shape[axis])
+            around[plate].update(list(axes)[:depth])
+        observed.update(axes if statement.is_observed else ())
     if not sizes:
         raise Error(
             "The model has no data plate. Put the sites of its rows inside `with pyro.plate('data', len(y)):`, and "
@@ -136,6 +130,8 @@ def _data_plate(whole: Mapping[str, _Seen], arrays: Mapping[str, Tensor], name: 
     candidates = [plate for plate in sizes if plate in observed] or list(sizes)
     lengths = {len(array) for array in arrays.values()}
     candidates = [plate for plate in candidates if sizes[plate] in lengths] or candidates
+    # Data with the rows last, such as words by documents, are as long as an inner plate.
+    candidates = [plate for plate in sizes if any(plate == each or plate in around[each] for each in candidates)]
     if len(candidates) > 1:
         raise Error(
             f"Any of the plates {listed(candidates)} could hold the rows. Name one, as plate={candidates[0]!r}."

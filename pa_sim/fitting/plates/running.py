@@ -24,7 +24,7 @@ class Statement:
     given
         The value of `obs=`, or of a deterministic site.
     plates
-        For each plate around it, the plate's axis in the value, counted from the left. A loop has none.
+        For each plate around it, outermost first, its axis in the value, counted from the left. A loop has none.
     """
 
     name: str
