@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, softplus
 
-from pa_sim.scm.distributions.chebyshev import interpolated
+from pa_sim.scm.distributions.batches import iterated
+from pa_sim.scm.distributions.interpolation import interpolated
 from pa_sim.scm.distributions.special import (
     LOG_HALF,
     Tails,
@@ -29,7 +30,7 @@ from pa_sim.scm.expressions.graph import REAL, Node, Op, Range, Shape, if_all, r
 from pa_sim.scm.expressions.intervals import corners, ranges
 
 MOST_STEPS = 60  # a ceiling only: the iteration stops once it has converged
-FEWEST_INTERPOLATED = 2**13  # fitting a series costs about as much as solving for so many elements
+FEWEST_INTERPOLATED = 2**13  # fitting a column of a table costs about as much as solving for so many elements
 FREE_NOISE = 4.0  # a count whose noise reaches so far each way is taken to have its whole support
 LOG_PI = math.log(math.pi)
 
@@ -65,6 +66,8 @@ class Family:
     monotone, bounds
         For a law that has a `shape`: whether its quantile is monotone in each parameter all the same, and a rule for
         the quantile's range, from those of the noise and the parameters.
+    prepare, prepare_rank
+        Each takes the node of a draw, and may give a quicker `quantile` or `at_rank` for it, as `Op.prepare` does.
     key
         With `name`, it identifies a law that is made from others.
     """
@@ -85,6 +88,8 @@ class Family:
     shape: Callable[..., Shape] | None = None
     monotone: bool = False
     bounds: Callable[..., Range | None] | None = None
+    prepare: Callable[[Node], Callable[..., Tensor] | None] | None = None
+    prepare_rank: Callable[[Node], Callable[..., Tensor] | None] = lambda node: None
     key: Hashable = None
 
     def __eq__(self, other: object) -> bool:
@@ -121,7 +126,9 @@ class Family:
     def _node(self, name: str, function: Callable[..., Tensor], first: Node, parameters: tuple[Node, ...]) -> Node:
         op = Op(name, function, "trailing", key=self, atoms=if_all, monotone=(0,) * self.elementwise)
         if name == "quantile":
-            op = replace(op, steps=self.discrete, limits=self.support, poles=lambda node: self.heavy)
+            op = replace(
+                op, steps=self.discrete, limits=self.support, poles=lambda node: self.heavy, prepare=self.prepare
+            )
             op = replace(op, bounds=self._quantile_bounds if self.elementwise else self._shaped_bounds)
         elif name == "log_density":
             op = replace(op, bounds=self._density_bounds)
@@ -294,39 +301,53 @@ def _near_quantile(z: Tensor, a: Tensor, b: Tensor | None = None) -> Tensor:
     return (a if b is None else a / b).log() + skew * (2 + z * z) / 6 + z * (spread + (spread * z / 3) ** 2).sqrt()
 
 
-def _log_concave(name: str, log_density: Callable[..., Tensor], tails: Callable[..., Tails], **known: Any) -> Family:
-    """A law whose quantile has to be solved for. On a large batch, a series stands in for that."""
+def _log_concave(name: str, log_kernel: Callable[..., Tensor], tails: Callable[..., Tails], **known: Any) -> Family:
+    """A law whose quantile has to be solved for. On a large batch, a table stands in for that."""
+    solver = partial(_solved, log_kernel, tails)
 
-    def quantile(z: Tensor, *shapes: Tensor) -> Tensor:
-        is_few = z.dtype is torch.float64 and max(part.numel() for part in (z, *shapes)) < FEWEST_INTERPOLATED
-        return exact(z, *shapes) if is_few else interpolated(exact, family.log_density, z, *shapes)
+    def quantile(z: Tensor, *shapes: Tensor, constants: Sequence[Tensor | None] = (), is_drawn: bool = False) -> Tensor:
+        sizes = [part.numel() for part in (z, *shapes)]
+        if not min(sizes) or (z.dtype is torch.float64 and max(sizes) < FEWEST_INTERPOLATED):
+            return solver(*(part.double() for part in (z, *shapes)))[0].to(z.dtype)
+        constants = constants or [shape.cpu() if shape.numel() == 1 else None for shape in shapes]
+        return interpolated(solver, z, shapes, constants, is_drawn)
 
-    family = Family(name, quantile, in_float64(log_density), tails, **known)
-    exact = partial(_solved, family)
-    return family
+    def log_density(y: Tensor, *shapes: Tensor) -> Tensor:
+        return log_kernel(y, *shapes) - _log_whole(*shapes)
+
+    def prepare(node: Node) -> Callable[..., Tensor]:
+        return partial(
+            quantile, constants=[shape.value for shape in node.inputs[1:]], is_drawn=not node.inputs[0].inputs
+        )
+
+    return Family(name, quantile, in_float64(log_density), tails, prepare=prepare, **known)
 
 
-def _solved(family: Family, z: Tensor, *parameters: Tensor) -> Tensor:
-    """The quantile of a log-concave law, by Halley's method on the log of the nearer tail."""
-    z, *shapes = torch.broadcast_tensors(z, *parameters)
-    target, side = torch.special.log_ndtr(-z.abs()).flatten(), torch.where(z < 0, 1.0, -1.0).flatten()
-    shapes = [shape.flatten() for shape in shapes]
-    result = _near_quantile(z.flatten().clamp(-1e6, 1e6), *shapes)
+def _log_whole(*shapes: Tensor) -> Tensor:
+    return log_beta(*shapes) if shapes[1:] else torch.lgamma(*shapes)
+
+
+def _solved(
+    log_kernel: Callable[..., Tensor], tails: Callable[..., Tails], z: Tensor, *shapes: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The quantile of a log-concave law, by Halley's method on the log of the nearer tail, and its slope in `z`."""
+
+    def step(turn: int, x: Tensor, target: Tensor, side: Tensor, most: Tensor, *given: Tensor) -> list[Tensor]:
+        tail = torch.where(side > 0, *tails(x, *given))
+        miss, slope = target - tail, side * torch.exp(log_kernel(x, *given[:-1]) - given[-1] - tail)
+        score = given[0] - ((given[0] + given[1]) * x.sigmoid() if shapes[1:] else x.exp())
+        change = miss / slope
+        x = torch.minimum(x + change / (1 + change * (score - slope) / 2).clamp(0.5, 2.0), most)
+        return [miss.abs() > 1e-3, x]  # the error after a step is about the cube of that before it
+
+    log_whole, finite = _log_whole(*shapes), z.nan_to_num(math.nan, 0.0, 0.0)
+    target, side = torch.special.log_ndtr(-finite.abs()), torch.where(z < 0, 1.0, -1.0)
     # Bernstein's bound keeps a step from overshooting into the gamma law's doubly exponential tail.
-    most = (shapes[0] + torch.sqrt(-2 * shapes[0] * target) - target).log() if len(shapes) == 1 else result + math.inf
-    active = torch.arange(len(result), device=z.device)[target > -math.inf]
-    result = torch.minimum(result, most)
-    for _ in range(MOST_STEPS):
-        if not len(active):
-            break
-        x, given = result[active], [shape[active] for shape in shapes]
-        tail = torch.where(side[active] > 0, *family.tails(x, *given))
-        miss, slope = target[active] - tail, side[active] * torch.exp(family.log_density(x, *given) - tail)
-        score = given[0] - (x.exp() if len(given) == 1 else (given[0] + given[1]) * x.sigmoid())
-        step = miss / slope
-        result[active] = torch.minimum(x + step / (1 + step * (score - slope) / 2).clamp(0.5, 2.0), most[active])
-        active = active[miss.abs() > 1e-3]  # the error after a step is about the cube of that before it
-    return torch.where(z.isinf(), z, result.view(z.shape))
+    most = z.new_full((), math.inf) if shapes[1:] else (shapes[0] + torch.sqrt(-2 * shapes[0] * target) - target).log()
+    start = torch.minimum(_near_quantile(finite.clamp(-1e6, 1e6), *shapes), most)
+    given = [part.flatten() for part in torch.broadcast_tensors(start, target, side, most, *shapes, log_whole)]
+    found = iterated(step, given[:1], given[1:], MOST_STEPS).view(start.shape)
+    return torch.where(z.isinf(), z, found), (normal_log_density(z) - log_kernel(found, *shapes) + log_whole).exp()
 
 
 def sample_log_gamma(generator: torch.Generator, a: Tensor) -> Tensor:
@@ -338,14 +359,14 @@ def sample_log_gamma(generator: torch.Generator, a: Tensor) -> Tensor:
 
 LOG_GAMMA = _log_concave(
     "Gamma",
-    lambda y, a: torch.addcmul(-torch.lgamma(a), a, y).sub_(y.exp()),
+    lambda y, a: a * y - y.exp(),
     gamma_tails,
     mode=torch.log,
     sampler=sample_log_gamma,
 )
 LOGIT_BETA = _log_concave(
     "Beta",
-    lambda y, a, b: a * y - (a + b) * softplus(y, threshold=40) - log_beta(a, b),
+    lambda y, a, b: a * y - (a + b) * softplus(y, threshold=40),
     beta_tails,
     mode=lambda a, b: torch.log(a / b),
     sampler=lambda generator, a, b: sample_log_gamma(generator, a) - sample_log_gamma(generator, b),

@@ -15,6 +15,7 @@ Result = TypeVar("Result", Tensor, Tails)
 SMALLEST = 1e-290  # below this, torch's incomplete gamma function loses digits
 LOG_HALF = math.log(0.5)
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+FEW_ELEMENTS = 2**10
 MOST_FRACTION_TERMS = 20_000  # a ceiling only: the terms needed grow as the root of the shape
 
 
@@ -93,11 +94,11 @@ def in_float64(function: Callable[..., Result]) -> Callable[..., Result]:
 
 
 @in_float64
-def gamma_tails(log_x: Tensor, a: Tensor) -> Tails:
-    """The log of the regularised incomplete gamma function, and of its complement."""
+def gamma_tails(log_x: Tensor, a: Tensor, log_whole: Tensor | None = None) -> Tails:
+    """The log of the regularised incomplete gamma function, and of its complement. `log_whole` is lgamma(a)."""
     x = log_x.exp()
     left = x < a
-    kernel = a * log_x - x - torch.lgamma(a)
+    kernel = a * log_x - x - (torch.lgamma(a) if log_whole is None else log_whole)
     below = torch.special.gammainc(a, x)
     # The complement is as slow again, unless it is asked for at zero, and only a small one needs its own digits.
     is_small = below > 0.999
@@ -112,30 +113,34 @@ def gamma_tails(log_x: Tensor, a: Tensor) -> Tails:
 
 
 @in_float64
-def beta_tails(logit: Tensor, a: Tensor, b: Tensor) -> Tails:
-    """The log of the regularised incomplete beta function, and of its complement."""
+def beta_tails(logit: Tensor, a: Tensor, b: Tensor, log_whole: Tensor | None = None) -> Tails:
+    """The log of the regularised incomplete beta function, and of its complement. `log_whole` is log B(a, b)."""
+    kernel = a * logsigmoid(logit) + b * logsigmoid(-logit) - (log_beta(a, b) if log_whole is None else log_whole)
     flip = logit > torch.log((a + 1) / (b + 1))  # the continued fraction converges on the near side of the mode
     logit, a, b = torch.where(flip, -logit, logit), torch.where(flip, b, a), torch.where(flip, a, b)
-    kernel = a * logsigmoid(logit) + b * logsigmoid(-logit) - log_beta(a, b) - a.log()
-    near = (kernel + _beta_fraction(logit.sigmoid(), a, b).log()).clamp(max=0.0)
+    near = (kernel + (_beta_fraction(logit.sigmoid(), a, b) / a).log()).clamp(max=0.0)
     rest = log_one_minus_exp(near)
     return torch.where(flip, rest, near), torch.where(flip, near, rest)
 
 
 def _beta_fraction(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """1 / (1 + d1 / (1 + d2 / ...)) of DLMF 8.17.22, by the forward recurrence, rescaled at every step."""
+    """1 / (1 + d1 / (1 + d2 / ...)) of DLMF 8.17.22, by the forward recurrence of its numerator and denominator."""
     both = a + b
-    value = 1 / (1 - both * x / (a + 1))
-    numerator, denominator = value, value
-    for m in range(1, MOST_FRACTION_TERMS):
-        middle = a + 2 * m
+    before = torch.ones((2, *x.shape), dtype=x.dtype, device=x.device) / (1 - both * x / (a + 1))
+    last = torch.stack([before[0], torch.ones_like(x)])
+    # Few elements are bound by launches, so their coefficients are found for several steps at once.
+    at_once = 4 if x.numel() > FEW_ELEMENTS else 8
+    m = torch.arange(at_once, dtype=x.dtype, device=x.device).view(-1, *[1] * x.ndim) + 1
+    for _ in range(MOST_FRACTION_TERMS // at_once):
+        middle = torch.add(a, m, alpha=2)
         scaled = x / middle
-        even, odd = (b - m) * scaled * m / (middle - 1), (a + m) * (both + m) * scaled / (-1 - middle)
-        numerator, denominator = torch.addcmul(value, even, numerator), 1 + even * denominator
-        rescale = (denominator + odd).reciprocal()
-        before, value = value, torch.addcmul(numerator, odd, value) * rescale
-        numerator, denominator = numerator * rescale, denominator * rescale
+        even, odd = (b - m).mul_(m).mul_(scaled).div_(middle - 1), (a + m).mul_(both + m).mul_(scaled).div_(-1 - middle)
+        for first, second in zip(even, odd, strict=True):
+            older, before = last, torch.addcmul(last, first, before)
+            last = torch.addcmul(before, second, last)
+        before, last, m = before / last[1], last / last[1], m + at_once
         # A large value comes of cancellation, and never settles further than its own rounding error.
-        if m % 4 == 0 and not ((value - before).abs() > value.abs() * (1e-13 + 1e-14 * value.abs())).any():
+        size = last[0].abs()
+        if not ((last[0] - older[0] / older[1]).abs_() > size * (1e-13 + 1e-14 * size)).any():
             break
-    return value
+    return last[0]

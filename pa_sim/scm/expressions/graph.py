@@ -15,6 +15,7 @@ from itertools import islice
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pa_sim.errors import Error
@@ -73,6 +74,8 @@ class Op:
         Whether the result can be huge at ordinary inputs.
     simplify
         A plainer node with the same value, if there is one.
+    prepare
+        A quicker `function` for one node, from what is known of its inputs before it runs, if there is one.
     """
 
     name: str
@@ -92,6 +95,7 @@ class Op:
     atoms: Callable[[Sequence["Node"]], bool] = lambda inputs: True
     poles: Callable[["Node"], bool] | None = None
     simplify: Callable[["Op", Sequence["Node"], Shape], "Node | None"] | None = None
+    prepare: Callable[["Node"], Callable[..., Tensor] | None] | None = None
 
 
 def if_all(inputs: Sequence["Node"]) -> bool:
@@ -278,6 +282,11 @@ def building() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def uploaded(data: Tensor | NDArray[Any], device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Data of the host's on the device. An ordinary copy would first wait for all the work that is queued there."""
+    return torch.as_tensor(data, dtype=dtype, device=CPU).to(device, non_blocking=True)
 
 
 def _is_smooth(node: Node, dtype: torch.dtype) -> bool:

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from pa_sim.scm.expressions.graph import REAL, Node, runner, walk
+from pa_sim.scm.expressions.graph import CPU, REAL, Node, runner, uploaded, walk
 
 Values = Mapping[Node, Tensor]
 
@@ -64,7 +64,7 @@ class Program:
     ) -> Iterator[Tensor]:
         """Each output in turn, computed only when it is asked for. Between two, the caller may change `memory`."""
         if device not in self._on_device:
-            self._on_device[device] = {node: value.to(device) for node, value in self._constants.items()}
+            self._on_device[device] = self._constants if device == CPU else _together(self._constants, device)
         memory = {} if memory is None else memory
         memory |= self._on_device[device]
         for node, dtype in self._dtypes.items():
@@ -77,6 +77,17 @@ class Program:
                 for child in done:
                     del memory[child]
             yield memory[output]
+
+
+def _together(constants: Values, device: torch.device) -> dict[Node, Tensor]:
+    """The constants on a device, by one copy for each dtype."""
+    found = {}
+    for dtype in {value.dtype for value in constants.values()}:
+        alike = {node: value for node, value in constants.items() if value.dtype is dtype}
+        whole = uploaded(torch.cat([value.flatten() for value in alike.values()]), device)
+        parts = whole.split([value.numel() for value in alike.values()])
+        found |= {node: part.view(value.shape) for (node, value), part in zip(alike.items(), parts, strict=True)}
+    return found
 
 
 def _call(node: Node, private: Callable[[Node], bool]) -> tuple[Callable[..., Tensor], tuple[Node, ...]]:
@@ -97,7 +108,7 @@ def _call(node: Node, private: Callable[[Node], bool]) -> tuple[Callable[..., Te
                     if factor.number is not None and rest.shape == node.shape:
                         return partial(torch.add, alpha=factor.number), (other, rest)
                 return torch.addcmul, (other, *product.inputs)
-    return node.op.function, node.inputs
+    return (node.op.prepare and node.op.prepare(node)) or node.op.function, node.inputs
 
 
 def _is_scratch(node: Node, private: Callable[[Node], bool]) -> bool:
