@@ -6,8 +6,11 @@ import torch
 from scipy import special, stats
 
 from pa_sim.scm.distributions import counts, families
+from pa_sim.scm.expressions import ops
+from pa_sim.scm.expressions.graph import CPU, Graph
+from pa_sim.scm.expressions.program import Program
 
-SIZE = 2**13  # enough for a series to be used in float64 too
+SIZE = 2**13  # enough for a table to be used in float64 too
 PRECISIONS = pytest.mark.parametrize(("dtype", "slack"), [(torch.float32, 6e-6), (torch.float64, 1e-9)])
 
 
@@ -38,6 +41,8 @@ COUNTS = [
     *((counts.BINOMIAL, [n, LOGITS]) for n in (0.0, 4.0, 30.0, spread(1, 1e4).round())),
     *((counts.NEGATIVE_BINOMIAL, [r, LOGITS]) for r in (0.125, spread(0.05, 1e3))),
     (counts.NEGATIVE_BINOMIAL, [2.0, 5.0]),
+    (counts.NEGATIVE_BINOMIAL, [spread(0.3, 30), np.log(spread(1, 3e3, 5)).astype("f").astype("d")]),
+    (counts.POISSON, [spread(1e5, 4e6)]),
     (counts.BETA_BINOMIAL, [12.0, spread(0.1, 10), 4.0]),
     (counts.BETA_BINOMIAL, [60.0, 0.5, 0.25]),
 ]
@@ -83,6 +88,9 @@ SHAPES = [
     (spread(0.01, 3e4),),
     (0.5, 0.5),
     (spread(0.3, 40), spread(1, 9, 4)),
+    (spread(0.1, 0.5), spread(0.2, 0.3, 4)),
+    (spread(1e-4, 0.01), 3.0),
+    (spread(600, 900), spread(2000, 2500, 4)),
 ]
 
 
@@ -95,10 +103,42 @@ def test_a_gamma_or_a_beta_has_the_rank_of_its_noise(shapes, dtype, slack):
         rank = np.where(
             y < 0, special.betainc(*shapes, special.expit(y)), special.betaincc(*shapes[::-1], special.expit(-y))
         )
+        first_term = shapes[0] * y - np.log(shapes[0]) - special.betaln(*shapes)
+        np.exp(first_term, where=y < -700, out=rank)  # where the share itself underflows
     else:
         rank = stats.loggamma(*shapes).cdf(y)
     rounding = torch.finfo(dtype).eps * abs(y) * np.sqrt(shapes[0])  # of y itself
     assert (abs(rank - special.ndtr(NOISE)) < slack + rounding).all()
+
+
+@PRECISIONS
+def test_constant_shapes_may_differ_from_element_to_element(dtype, slack):
+    graph, shapes = Graph(), np.array([0.5, 7.0, 0.5, 2.0])
+    noise = graph.leaf("noise", "Z", (4,))
+    program = Program([families.LOG_GAMMA.draw(noise, graph.constant(torch.tensor(shapes)))], real=dtype)
+    [y] = program({noise: torch.tensor(NOISE).reshape(-1, 1, 4)}, CPU)
+    assert abs(stats.loggamma(shapes).cdf(y[:, 0].double()) - special.ndtr(NOISE).reshape(-1, 4)).max() < slack
+
+
+@pytest.mark.parametrize("varying", [False, True])
+def test_noise_beyond_a_table_is_solved_for(varying):
+    noise = column([-np.inf, -30, -9, 0, 9, 30, np.inf, np.nan], torch.float32)
+    shape = 2 + torch.zeros_like(noise if varying else noise[:1])
+    truth = families.LOG_GAMMA.quantile(noise.double(), shape.double())
+    np.testing.assert_allclose(families.LOG_GAMMA.quantile(noise, shape), truth, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("family", "middle"), [(counts.POISSON, [1.2]), (counts.BINOMIAL, [9.0, 0.5])])
+def test_a_count_whose_parameters_are_bounded_is_summed_without_checks(family, middle):
+    graph = Graph()
+    noise, parent = (graph.leaf("noise", name) for name in "KZ")
+    draw = family.draw(noise, *map(graph.constant, middle[:-1]), ops.add(ops.call("tanh", parent), middle[-1]))
+    ranks, given = np.r_[RANKS[1:], 1 - 2**-23], [*middle[:-1], np.tanh(NOISE).astype("f").astype("d") + middle[-1]]
+    k = family.prepare_rank(draw)(*(column(part, torch.float32) for part in (ranks, *given)))[:, 0].numpy()
+    law = LAWS[family](*given)
+    assert (law.cdf(k - 1) < ranks + 6e-6).all()
+    assert (law.cdf(k) >= ranks - 6e-6).all()
+    assert counts.POISSON.prepare_rank(counts.POISSON.draw(noise, ops.call("exp", parent))) is None
 
 
 @PRECISIONS

@@ -32,7 +32,8 @@ def with_ranks(roots: Sequence[Node]) -> tuple[list[Node], set[Node]]:
     def change(node: Node, inputs: list[Node]) -> Node | None:
         if node.op.name != "quantile" or inputs[0] not in ranked:
             return None
-        op = replace(node.op, name="at_rank", function=family_of(node).at_rank)  # type: ignore[arg-type]
+        function = family_of(node).prepare_rank(node) or family_of(node).at_rank
+        op = replace(node.op, name="at_rank", function=function)  # type: ignore[arg-type]
         return node.graph.apply(op, inputs, node.shape, node.dtype)
 
     return transform(roots, change), ranked

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
-from pa_sim.scm.distributions.families import EXPONENTIAL, Family, sample_log_gamma
+from pa_sim.scm.distributions.families import EXPONENTIAL, LOG_GAMMA, Family, sample_log_gamma
 from pa_sim.scm.distributions.special import (
     Tails,
     beta_tails,
@@ -193,6 +193,18 @@ def _negative_binomial_terms(r: Tensor, logit: Tensor) -> tuple[Tensor, Callable
     return r * logsigmoid(-logit), lambda k: (r + (k - 1)) * chance
 
 
+def _negative_binomial_by_gamma(z: Tensor, r: Tensor, logit: Tensor) -> tuple[Tensor, Tensor]:
+    """A large count, plus (r + 1) / 2, is nearly a scaled Gamma(r). This has the next term of that expansion.
+
+    The error is the size of the term after. Against SciPy, on 400,000 random laws, it was never 0.6 of that.
+    """
+    gamma = LOG_GAMMA.quantile(z, r).exp()
+    scaled = gamma / logsigmoid(logit).abs_()
+    ratio = (gamma + (r + 1)) / (held := scaled.maximum((r + 1) / 2))
+    error = (ratio + 2 / held).pow_(3).mul_((r - 1).abs() / 300)
+    return torch.addcmul(scaled - r / 2, ratio, (r - 1) / 24), error
+
+
 def _beta_binomial_terms(n: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Callable[..., Tensor]]:
     if n.numel() == 1 and n <= 16:  # sixteen factors cost less than four log gammas, and keep their digits
         both = a + b
@@ -209,7 +221,8 @@ def _count_family(name: str, *functions: Any, **known: Any) -> Family:
 def _summed(name: str, law: Recurrence, log_mass: Callable[..., Tensor], tails: Any = None, **known: Any) -> Family:
     functions = partial(law.quantile, False), in_float64(log_mass), tails or law.tails
     largest = (lambda trials, *_: trials) if law.finite else None
-    return _count_family(name, *functions, at_rank=partial(law.quantile, True), largest=largest, **known)
+    ranked = {"at_rank": partial(law.quantile, True), "prepare_rank": law.for_draw}
+    return _count_family(name, *functions, largest=largest, **ranked, **known)
 
 
 BERNOULLI = _count_family(
@@ -259,6 +272,7 @@ BINOMIAL = _summed(
         lambda n, logit: (n * logit.sigmoid(), (-logit).sigmoid()),
         lambda k, n, logit: _clipped(k, n, lambda k: beta_tails(logit, k + 1, (n - k).clamp(min=1))[::-1]),
         finite=True,
+        mirrored=True,
     ),
     _counted(lambda k, n, logit: _log_trials(k, n - k, logit).add_(_log_ways(k, n))),
     mean=lambda n, logit: ops.mul(n, ops.call("sigmoid", logit)),
@@ -272,6 +286,7 @@ NEGATIVE_BINOMIAL = _summed(
         lambda k, r, logit: _clipped(
             k, math.inf, lambda k: beta_tails(logit, k + 1, r.clamp(min=torch.finfo(r.dtype).tiny))[::-1]
         ),
+        skewed=_negative_binomial_by_gamma,
     ),
     _negative_binomial_log_mass,
     mean=lambda r, logit: ops.mul(r, ops.call("exp", logit)),

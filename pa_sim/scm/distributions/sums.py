@@ -2,21 +2,34 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
+from itertools import product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pa_sim.errors import Error
-from pa_sim.scm.distributions.batches import any_in_row, count_below, grid, in_rows, iterated, most_cells, patched
+from pa_sim.scm.distributions.batches import (
+    FEWEST_TO_DROP,
+    any_in_row,
+    count_below,
+    grid,
+    in_rows,
+    iterated,
+    most_cells,
+    patched,
+)
 from pa_sim.scm.distributions.special import Tails, log_one_minus_exp, normal_cdf, normal_quantile
+from pa_sim.scm.expressions.graph import Node, union
+from pa_sim.scm.expressions.intervals import ranges
 
 Function = Callable[..., Tensor]
 
-SURE_NOISE = 6.5  # beyond this, a running sum of probabilities has too few digits left
+SURE_NOISE, FAR_NOISE = 6.5, 5.0  # beyond these, a running sum of probabilities has too few digits left in each dtype
 MOST_LOOPED_TERMS = 512  # at a nanosecond a term, a longer loop is no quicker than a search
 MOST_FLOAT32_TERMS = 40  # the first term of a longer sum is so small that its log has lost a digit
+FEW_TERMS = 12  # these cost about as much as checking a sum and mending the elements that it leaves
 SPARE_TERMS = 100  # in a table for the few elements that a loop leaves, which then reaches about 20 sds
 MOST_TERMS = 2**22  # so that a law with an endless tail is refused, and does not hang
 MOST_BARE_TERMS = 2**16  # of a mass function of which nothing is known, and which may never add up to 1
@@ -28,26 +41,56 @@ class Recurrence(NamedTuple):
 
     `terms` gives log p(0), and a function from k to k p(k) / p(k - 1). `moments` gives the mean, and the variance over
     the mean. `tails` are for a law of Panjer's class, in which those two fix every cumulant. A `finite` law has its
-    largest value as its first parameter.
+    largest value as its first parameter, and a `mirrored` one counts down from there if its last changes sign.
+    `skewed` takes noise, and gives a number that rounds to the quantile but for an error, and a bound on that.
     """
 
     terms: Callable[..., tuple[Tensor, Function]]
     moments: Callable[..., tuple[Tensor, Tensor]]
     tails: Callable[..., Tails] | None = None
     finite: bool = False
+    mirrored: bool = False
+    skewed: Callable[..., tuple[Tensor, Tensor]] | None = None
 
-    def quantile(self, ranked: bool, x: Tensor, *given: Tensor) -> Tensor:
-        """At noise `x`, or at a uniform if `ranked`. Each way is slower than the last, and gets what that leaves."""
-        if (terms := self._length(*given)) <= MOST_FLOAT32_TERMS or self.tails is None:
-            count = self._looped(ranked, x, *given, terms=terms)
+    def quantile(self, ranked: bool, x: Tensor, *given: Tensor, enough: int = 0) -> Tensor:
+        """At noise `x`, or at a uniform if `ranked`. `enough` terms, if known, settle every element in float32."""
+        if self.mirrored:  # counting whichever outcome is rarer keeps a sum short, and its first term large
+            flip = given[-1].clone().gt_(0)
+            sign, law = 1 - 2 * flip, self._replace(mirrored=False)
+            x = torch.addcmul(flip, sign, x) if ranked else sign * x
+            count = law.quantile(ranked, x, *given[:-1], sign * given[-1], enough=enough)
+            return torch.addcmul(flip * given[0], sign, count)
+        if enough and x.dtype is torch.float32:
+            log_first, ratio = self.terms(*given)
+            count = _summed(x, log_first, ratio, enough)[0].add_(log_first, alpha=0)  # which passes a NaN on
         else:
-            count, unsure = self._expanded(normal_quantile(x) if ranked else x, *given)
-            count = patched(count, unsure, partial(self._looped, ranked), x, *given)
+            count = self._checked(ranked, x, *given)
         return count.clamp_(max=given[0]) if self.finite else count
+
+    def for_draw(self, draw: Node) -> Function | None:
+        """The value at a rank with no checks, and so no wait, if the parameters' ranges show how long a sum can be."""
+        if draw.mask & union(draw.graph.cases) or self.tails is None:
+            return None
+        ends = tuple((float(low.min()), float(high.max())) for low, high in ranges(draw.inputs[1:], {}))
+        return partial(self.quantile, True, enough=enough) if (enough := _enough_terms(self, ends)) else None
+
+    def _checked(self, ranked: bool, x: Tensor, *given: Tensor) -> Tensor:
+        """Each way is slower than the last, and gets what that leaves."""
+        if (terms := self._length(*given)) <= MOST_FLOAT32_TERMS or self.tails is None:
+            return self._looped(ranked, x, *given, terms=terms)
+        dtype = x.dtype
+        if terms > MOST_LOOPED_TERMS:  # float32 would round too many large counts onto a step
+            x, given = x.double(), tuple(part.double() for part in given)
+        count, unsure = self._expanded(normal_quantile(x) if ranked else x, *given)
+        if self.skewed:  # its many small counts need few terms, however large the mean is
+            is_small = count < FEW_TERMS / 2
+            count = patched(count, unsure & is_small, partial(self._looped, ranked, terms=FEW_TERMS), x, *given)
+            unsure &= ~is_small
+        return patched(count, unsure, partial(self._looped, ranked), x, *given).to(dtype)
 
     def _length(self, *given: Tensor) -> int:
         """How many terms settle nearly every element, judged by a few."""
-        few = [part[(slice(64),) * min(part.ndim, 2)] for part in given]
+        few = torch.stack(torch.broadcast_tensors(*(part[(slice(64),) * min(part.ndim, 2)] for part in given))).cpu()
         mean, dispersion = self.moments(*few)
         reach = torch.add(mean + 2, (mean * dispersion).sqrt(), alpha=4.5).nan_to_num_(0.0)
         reach = (reach.minimum(few[0]) if self.finite else reach).clamp_(max=2 * MOST_LOOPED_TERMS)
@@ -62,8 +105,11 @@ class Recurrence(NamedTuple):
         x = mean + (square - 1) * (third / 6) + z * (sd + cubic / sd)
         # Giles (2016) bounds the Poisson's error by half of this. The others' is at most the cube of `third` more.
         error = (square + 1).square_().add_(3) * (third.clamp(min=1) ** 3 / (80 * variance))
-        error = error.add_(mean + sd, alpha=8 * torch.finfo(z.dtype).eps)
-        count = x.round()
+        if self.skewed:
+            other, own = self.skewed(z, *given)
+            x, error = torch.where((own < error) | (error > 0.1), other, x), torch.fmin(own, error)
+        error = error.add_(x.abs() + mean + sd, alpha=8 * torch.finfo(z.dtype).eps)
+        count = x.clamp_(min=0).round()
         return count, ~((x - count).abs_().add_(error) < 0.5) | (error > 0.1)
 
     def _looped(self, ranked: bool, x: Tensor, *given: Tensor, terms: int | None = None) -> Tensor:
@@ -71,16 +117,11 @@ class Recurrence(NamedTuple):
         if terms > MOST_FLOAT32_TERMS:
             x, given = x.double(), tuple(part.double() for part in given)
         log_first, ratio = self.terms(*given)
-        least, furthest = (-600, SURE_NOISE) if x.dtype is torch.float64 else (-MOST_FLOAT32_TERMS / 2, 5.0)
-        # What the sum still lacks, as a multiple of its last term, takes one pass to update.
-        lack = ((x if ranked else normal_cdf(x)) / log_first.exp()).sub_(1)
-        count, short, zero = torch.zeros_like(lack), torch.empty_like(lack), x.new_zeros(())
-        less_one = torch.full_like(lack, -1.0)  # torch is slow if two operands are broadcast
-        for k in range(1, terms + 1 if terms <= MOST_LOOPED_TERMS else 0):
-            count += torch.gt(lack, zero, out=short)
-            torch.addcdiv(less_one, lack, ratio(k), value=k, out=lack)
+        least, furthest = (-600, SURE_NOISE) if x.dtype is torch.float64 else (-MOST_FLOAT32_TERMS / 2, FAR_NOISE)
+        is_worth_it = terms <= (MOST_LOOPED_TERMS if x.numel() > FEWEST_TO_DROP else MOST_FLOAT32_TERMS)
+        count, lack = _summed(x if ranked else normal_cdf(x), log_first, ratio, terms if is_worth_it else 0)
         # An element is settled if its sum arrived and kept its digits. The comparisons are false of a NaN.
-        settled = lack.le_(0).mul_(torch.gt(log_first.expand_as(lack), least, out=short))
+        settled = lack.le_(0).mul_(torch.gt(log_first.expand_as(lack), least, out=torch.empty_like(lack)))
         if not ranked:
             settled.mul_(x.abs().lt_(furthest))
 
@@ -112,12 +153,37 @@ class Recurrence(NamedTuple):
         return patched(count, any_in_row(count.isnan()), guessed, z, *given)
 
 
+def _summed(rank: Tensor, log_first: Tensor, ratio: Function, terms: int) -> tuple[Tensor, Tensor]:
+    """How many of the first sums fall short of `rank`, and what the next one lacks, as a multiple of its last term."""
+    lack = (rank / log_first.exp()).sub_(1)  # in that form it takes one pass to update
+    count, short = torch.zeros_like(lack), torch.empty_like(lack)
+    less_one = torch.full_like(lack, -1.0)  # torch is slow if two operands are broadcast
+    for k in range(1, terms + 1):
+        count += torch.gt(lack, 0, out=short)
+        torch.addcdiv(less_one, lack, ratio(k), value=k, out=lack)
+    return count, lack
+
+
+@lru_cache(maxsize=1024)
+def _enough_terms(law: Recurrence, ends: tuple[tuple[float, float], ...]) -> int:
+    """The most that a float32 rank gives between these ends of the parameters, or 0 if checking would be quicker."""
+    if law.mirrored:
+        low, high = ends[-1]
+        ends = (*ends[:-1], (min(low, -high), min(-low, high, 0.0)))
+    given = torch.tensor([*product(*ends)], dtype=torch.float64, device="cpu").T[..., None]
+    if not (law.terms(*given)[0] > -MOST_FLOAT32_TERMS / 2).all():
+        return 0
+    tops = law._checked(True, torch.full_like(given[0], 1 - 2**-24), *given)
+    return max(int(tops.max()), 1) if tops.max() <= min(tops.min() + FEW_TERMS, MOST_FLOAT32_TERMS) else 0
+
+
 def _from_table(masses: Tensor, z: Tensor) -> Tensor:
-    """The quantile, counted from the nearer end of the masses along the free axis. It is NaN if they are too few."""
-    tail, below = normal_cdf(-z.abs()), masses.cumsum(1)
-    count = torch.where(z < 0, count_below(below, tail), count_below(-masses.flip(1).cumsum(1).flip(1)[:, 1:], -tail))
+    """The quantile from the masses along the free axis, summed from the top far up. It is NaN if they are too few."""
+    is_low, below = z < FAR_NOISE, masses.cumsum(1)
+    tail = normal_cdf(torch.where(is_low, z, -z))
+    count = torch.where(is_low, count_below(below, tail), count_below(-masses.flip(1).cumsum(1).flip(1)[:, 1:], -tail))
     is_whole = (below[:, -1:] > 0.5) & (masses[:, -1:] < 1e-11 * tail)
-    return count.masked_fill_(~((tail > 1e-290) & torch.where(z < 0, below[:, -1:] >= tail, is_whole)), math.nan)
+    return count.masked_fill_(~((tail > 1e-290) & torch.where(is_low, below[:, -1:] >= tail, is_whole)), math.nan)
 
 
 def walked(log_masses: Function, z: Tensor, start: int, block: int, most: int, *given: Tensor) -> Tensor:
