@@ -72,7 +72,8 @@ class Goal:
 
     The standard error to reach is `absolute_tol`, or else `relative_tol` times that sd. With neither, all is spent.
     It binds the first `held` rows, in this `share` of the cases. A share under 1 lets the other cases be answered by a
-    later run, on other noise.
+    later run, on other noise. Cases that come in a `group` are posterior draws. Each group gets noise of its own, and
+    only the root mean square of their errors is held.
     """
 
     contrast: Array
@@ -82,6 +83,7 @@ class Goal:
     relative_tol: float | None
     share: float = 1.0
     held: int | None = None
+    group: int | None = None
 
     @property
     def scale(self) -> float:
@@ -94,7 +96,10 @@ class Goal:
 
     def errors(self, answer: Answer) -> Array:
         """For each case, the standard error that is to be held against `tol`."""
-        return np.asarray(np.nan_to_num(answer.se[:, : self.held], nan=np.inf, posinf=np.inf).max(1))
+        errors = np.nan_to_num(answer.se[:, : self.held], nan=np.inf, posinf=np.inf)
+        if self.group:
+            errors = np.broadcast_to(np.sqrt(np.square(errors).mean(0)), errors.shape)
+        return np.asarray(errors.max(1))
 
     def error(self, answer: Answer) -> float:
         return float(np.quantile(self.errors(answer), self.share, method="higher"))

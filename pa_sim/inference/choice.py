@@ -67,9 +67,11 @@ class _Solver:
         try:
             while len(pending):  # each round leaves its hardest cases to the next, so that the rest don't pay for them
                 own, left = goal if len(pending) >= FEWEST_CASES_TO_PART else replace(goal, share=1.0), []
-                chunks = np.array_split(pending, -(-len(pending) // MOST_CASES))
+                step = max(MOST_CASES // (goal.group or 1), 1) * (goal.group or 1)
+                chunks = np.split(pending, range(step, len(pending), step))
                 for position, chunk in enumerate(chunks):
-                    limit = self.effort.spent + int((end - self.effort.spent) * own.share / (len(chunks) - position))
+                    part = own.share * len(chunk) / (len(pending) - position * step)
+                    limit = self.effort.spent + int((end - self.effort.spent) * part)
                     answer = self._some_cases(levels, own, chunk, limit, shapley)
                     is_done = own.errors(answer) <= max(own.tol or 0.0, own.error(answer))
                     found.append((answer.of_cases(is_done), columns, chunk[is_done]))
@@ -85,7 +87,7 @@ class _Solver:
     ) -> Answer:
         builder, effort, question, search = self.builder, self.effort, levels[0].question, _Search(goal, limit)
         question.scm.graph.use_cases(values := {leaf: each[chosen] for leaf, each in question.cases.items()})
-        cases = CaseValues({leaf: each.to(effort.device) for leaf, each in values.items()})
+        cases = CaseValues({leaf: each.to(effort.device) for leaf, each in values.items()}, goal.group)
         attempts = escalation.attempts(levels, builder, cases, effort)
         attempts = escalation.with_random_orders(levels, builder, cases, effort, shapley) if shapley else attempts
         if answer := search.best(attempts) if effort.method == "auto" else search.forced(attempts, effort.method):

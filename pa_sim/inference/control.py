@@ -9,11 +9,10 @@ from pa_sim.inference.allowances import Stage, judged
 from pa_sim.inference.answer import LEAST_FORCED_MASS, Answer, Goal, Unreliable
 from pa_sim.inference.effort import DEFAULT_BUDGET
 from pa_sim.inference.engines.lattice import outer_size
-from pa_sim.inference.engines.replicates import Engine, Part
+from pa_sim.inference.engines.replicates import FEWEST_REPLICATES, Engine, Part
 from pa_sim.scm.expressions.graph import walk
 from pa_sim.terms import Array
 
-FEWEST_REPLICATES = 8  # with fewer, Student's t makes an interval over 20% wider
 MOST_POINTS = 2**18  # in a lattice: the search for a larger one takes longer than it saves
 PILOT_SHARE, MOST_GROWTH = 1 / 8, 32  # so that runs which are thrown away take a small part of the budget
 MOST_PILOT_WORK = 2**31  # in numbers computed, which take a few seconds: a pilot that is still flawed then gives up

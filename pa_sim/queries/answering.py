@@ -86,9 +86,10 @@ class _Pattern(Generic[Result]):
                 yield positions[chosen], *self._answer(positions[chosen], tol)
 
     def _with_posterior(self, positions: Positions, draws: int) -> Iterator[tuple[Positions, Answer, Build[Result]]]:
-        """A sampled batch must be one run of the engines, for its draws to share their noise with their anchors."""
+        """Sampled cases go together as far as memory allows, so that errors cancel in their differences."""
         width = sum(leaf.size for leaf in (*self.arguments.parameters, *self.arguments.sweep.values))
-        most, step = max(BATCH_NUMBERS // (width * draws), 1), 1
+        most = max(BATCH_NUMBERS // (width * draws), 1)
+        step = min(max(MOST_CASES // draws, 1), most)
         while len(positions):
             some, positions = positions[:step], positions[step:]
             answer, build = self._answer(some, self.setting.tol)

@@ -48,6 +48,7 @@ class Setting:
     probability: Node | None = None
     cases: Mapping[Node, Tensor] = field(default_factory=dict)
     share: float = 1.0  # of the cases, which must reach the tolerance in one run, on the same noise
+    group: int | None = None  # the cases that share their noise, if they are posterior draws
 
     @staticmethod
     def read(arguments: Arguments, outcome: Outcome | Quantile) -> "Setting":
@@ -69,7 +70,9 @@ class Setting:
 
     def goal(self, contrast: Array) -> Goal:
         relative_tol = None if self.effort.spend_all else DEFAULT_RELATIVE_TOL
-        return Goal(contrast, self.spread.sd, self.spread.step, self.effort.tol, relative_tol, self.share)
+        return Goal(
+            contrast, self.spread.sd, self.spread.step, self.effort.tol, relative_tol, self.share, group=self.group
+        )
 
     @property
     def tol(self) -> float | None:

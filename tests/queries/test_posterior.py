@@ -94,6 +94,29 @@ def test_a_tail_that_a_rough_run_misses_still_sets_the_posterior_sd():
     assert [term.draws.std() for term in terms] == pytest.approx([truth.std()] * 4, rel=0.25)  # 2.5 times the aim
 
 
+def test_arms_that_move_together_keep_the_small_sd_of_their_difference():
+    def model():
+        b = pyro.sample("b", dist.Normal(0.0, 1.0).expand([40]).to_event(1))
+        z = pyro.sample("Z", dist.Normal(0.0, 1.0).expand([5]).to_event(1))
+        x = pyro.sample("X", dist.Bernoulli(0.5))
+        pyro.sample("Y", dist.Normal(0.01 * b[0] * x + 3 * (z.tanh().prod() * 9 > b[1:].mean()), 1.0))
+
+    b = np.random.default_rng(0).normal(size=(200, 40))
+    arms = pa.expect(model, "Y", do={"X": pa.each([0, 1])}, posterior={"b": b}, seed=0)
+    assert arms[0].se > 20 * 0.01
+    assert (arms[1] - arms[0]).draws[0] == pytest.approx(0.01 * b[:, 0], abs=0.003)
+
+
+def test_more_draws_than_one_run_holds():
+    def model():
+        slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+        pyro.sample("Y", dist.Normal((slope * pyro.sample("Z", dist.Normal(0.0, 1.0))).cos(), 1.0))
+
+    slopes = np.random.default_rng(0).uniform(0.5, 1.5, 9001)
+    found = pa.expect(model, "Y", posterior={"slope": slopes}, seed=0)
+    assert np.std(found.draws[0] - np.exp(-(slopes**2) / 2)) < 0.1 * found.se < 0.02
+
+
 def test_a_posterior_with_a_curve_a_subgroup_and_a_quantile():
     slopes, ask = np.array([1.0, 2.0]), {"given": {"Z": pa.between(None, 0)}, "tol": 0.02, "seed": 0}
     curve = pa.spurious(one_unit, "X", "Y", pa.each([0.0, -1.0]), posterior={"slope": slopes}, **ask)

@@ -6,6 +6,7 @@ Each shift is a *replicate*. The spread of the replicates gives the standard err
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,14 +24,16 @@ from pa_sim.terms import Array
 # Each replicate gets a slightly different spread. Otherwise all of them may put the same count of points on either
 # side of a step in the outcome, and agree on a wrong value.
 SPREAD_JITTER = 0.04
+FEWEST_REPLICATES = 8  # with fewer, Student's t makes an interval over 20% wider
 MANY_CASES = 64  # beyond these, their own work outweighs what they share, and a pilot gives each far fewer rows
 CONSTANT_PRECISION = 1e-7  # a model's constants are float32, so they define its answer no more finely
 
 
 class CaseValues(NamedTuple):
-    """Each case leaf's values, in shape (cases, *leaf). All cases get the same noise."""
+    """Each case leaf's values, in shape (cases, *leaf). All get the same noise, or else each `group` of so many."""
 
     values: dict[Node, Tensor]
+    group: int | None = None
 
     @property
     def total(self) -> int:
@@ -59,26 +62,27 @@ def blocks(
 ) -> Iterator[Block]:
     """A lattice of `size` points under each random shift, for each case, about `most_rows` at a time."""
     # Cases that share their noise share the work on it too, so as many of them as possible go together.
-    case_step = min(cases.total, max(most_rows // min(size, 256), min(most_rows // 4, 32), 1))
+    group = cases.group or cases.total
+    case_step = min(group, max(most_rows // min(size, 256), min(most_rows // 4, 32), 1))
     step = max(most_rows // case_step, 1)
     point_step, replicate_step = -(-size // -(-size // step)), max(step // size, 1)
     first = lattice(size, dimensions, effort.device, 0, point_step)[:, None, None]
-    shifts = effort.shifts(dimensions, 1, replicates, 1)
-    spreads = spread * (1 + SPREAD_JITTER * (2 * effort.uniform(replicates) - 1)) if spread > 1 else None
-    for some in _slices(cases.total, case_step):
-        known = {leaf: values[some, None] for leaf, values in cases.values.items()}
-        for part in _slices(size, point_step):
+    for members in _slices(0, cases.total, group):
+        shifts = effort.shifts(dimensions, 1, replicates, 1)
+        spreads = spread * (1 + SPREAD_JITTER * (2 * effort.uniform(replicates) - 1)) if spread > 1 else None
+        for some, part in product(_slices(members.start, members.stop, case_step), _slices(0, size, point_step)):
+            known = {leaf: values[some, None] for leaf, values in cases.values.items()}
             # Any stretch of a lattice is its first stretch, moved.
             moved = shifts + lattice(size, dimensions, effort.device, part.start, part.start + 1)[:, None, None]
             count = part.stop - part.start
-            for chosen in _slices(replicates, replicate_step):
+            for chosen in _slices(0, replicates, replicate_step):
                 points = (first[..., :count] + moved[:, :, chosen]).flatten(2)
                 own = None if spreads is None else spreads[chosen, None].expand(-1, count).flatten()
                 yield Block(some, chosen, points, known, own)
 
 
-def _slices(total: int, step: int) -> Iterator[slice]:
-    return (slice(start, min(start + step, total)) for start in range(0, total, step))
+def _slices(start: int, stop: int, step: int) -> Iterator[slice]:
+    return (slice(at, min(at + step, stop)) for at in range(start, stop, step))
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from numbers import Real
 from typing import Any
 
@@ -58,7 +58,7 @@ class Arguments:
         self.notes: tuple[str, ...] = _attribute(model, "notes", tuple) or ()  # such as the rows that a fit dropped
         self.sweep = Sweep(self.program.graph)
         self.parameters: dict[Node, Tensor] = {}
-        self._check_value = _attribute(model, "check_value", Callable)
+        self._check_value = (check := _attribute(model, "check_value", Callable)) and cache(check)
         scm = self.program if self.posterior is None else self._with_parameters(self.posterior, mixed)
         places = (locate(scm, name) for name in names if isinstance(name, str) and name.endswith("]"))
         self.scm = with_elements(scm, {site.name for site, position in places if position is not None})

@@ -46,7 +46,7 @@ def estimate_levels(setting: Setting, levels: Sequence[Level], contrast: Array) 
         aim = tol and min(tol * density.min() / np.linalg.norm(contrast, axis=1).max(), search.tol)
         grid, answer = search.covering(grid, aim, 1.0)
     found = with_numbers(answer, contrasted(contrast, *search.inverted(grid, answer)))
-    is_short = answer.tol is not None and answer.se.max() > answer.tol
+    is_short = answer.tol is not None and setting.goal(contrast).error(answer) > answer.tol
     return replace(found, tol=tol if is_short else None)
 
 
@@ -133,8 +133,9 @@ class _QuantileSearch:
             for level, below in zip(self.levels, self._below, strict=True)
         ]
         own = replace(effort, budget=max(int(effort.left * share), 1), spent=0)
+        sd, group = float(self.tail.max()) ** 0.5, setting.group and setting.group * GRID
         try:
-            return subgroup_means(levels, Goal(np.eye(len(levels)), float(self.tail.max()) ** 0.5, 1.0, tol, None), own)
+            return subgroup_means(levels, Goal(np.eye(len(levels)), sd, 1.0, tol, None, group=group), own)
         except CaseError as error:
             raise CaseError(str(error), error.case // GRID) from None
         finally:

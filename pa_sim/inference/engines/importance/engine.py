@@ -14,7 +14,7 @@ from pa_sim.inference.engines.importance.groups import Levels
 from pa_sim.inference.engines.importance.guesses import Guesses
 from pa_sim.inference.engines.importance.passes import CANDIDATES, GROUPS, Pass
 from pa_sim.inference.engines.lattice import inner_size, outer_size
-from pa_sim.inference.engines.replicates import MANY_CASES, CaseValues, Engine, Part, Run
+from pa_sim.inference.engines.replicates import FEWEST_REPLICATES, MANY_CASES, CaseValues, Engine, Part, Run
 from pa_sim.inference.engines.tails import missed_by_level
 from pa_sim.inference.levels import Cut
 from pa_sim.inference.shapley import RandomOrders
@@ -43,6 +43,9 @@ ONE_PASS_COST = 2  # in unit evaluations, since the guesses take about as long a
 # The fit's share of the work, and its rows. It is made in runs of a size that bounds its memory.
 FIT_SHARE, FEWEST_FIT_ROWS, MOST_FIT_ROWS, FIT_RUN = 0.02, 2**11, 2**18, 2**15
 FIT_ROWS_PER_NOISE = 110  # about fifteen for each of its features
+# Under posterior draws, g' stops falling in this share of the rows. Draws disagree most where the evidence is least
+# likely, so no one guess suits them all there, and w / g' reached thousands.
+FLOORED = 0.1
 FITTED_ORDERS = 64  # the random orders on which the guesses' polynomials are fitted
 ORDERS_AT_ONCE = 128  # each keeps its own slopes in memory
 
@@ -82,9 +85,10 @@ class Importance(Engine):
         self.evaluator = Evaluator([group.cut for group in groups], cases, effort, ranks=self.inner_spread == 1)
 
         self._nested = {group: group.nested for group in groups if group.nested}
+        fewest = FEWEST_GUESSED_DIMENSIONS if cases.total <= MANY_CASES else FEWEST_FOR_MANY_CASES
         self._guessing = (
             0 < len(self._nested) <= MOST_GUESSED_GRAPHS
-            and dimensions >= (FEWEST_GUESSED_DIMENSIONS if cases.total <= MANY_CASES else FEWEST_FOR_MANY_CASES)
+            and (cases.group is not None or dimensions >= fewest)
             and effort.left >= LEAST_UNITS_FOR_GUESSES * cases.total**0.5
             and not (wide or self.evaluator.has_seeds)
         )
@@ -109,11 +113,13 @@ class Importance(Engine):
         plain = Part(
             partial(self._run, False), self._plain_cost * total, 1, int(FIRST_PLAIN_ROWS * share), REPLICATES[0], most
         )
-        cost = total * (
-            draws * sum(map(len, self._nested.values())) * (1 + self._retrying) + CANDIDATES * self._guessing
-        )
+        cost = total * draws * sum(map(len, self._nested.values())) * (1 + self._retrying)
+        cost += self._guessing * CANDIDATES * total // (self.cases.group or 1)
         first = int(FEWEST_ROWS * max(share, 1)) if self._guessing else int(FIRST_NESTED_ROWS * share)
-        nested = Part(partial(self._run, True), cost, draws, first, REPLICATES[self._guessing], most)
+        replicates = REPLICATES[self._guessing]
+        if self._guessing and self.cases.group:  # the groups add replicates of their own
+            first = replicates = FEWEST_REPLICATES
+        nested = Part(partial(self._run, True), cost, draws, first, replicates, most)
         if not self._guessing:
             return [nested] if self._nested else [plain]
         # The remainder's rows are random, so they lose nothing by being shared among more orders.
@@ -139,7 +145,9 @@ class Importance(Engine):
         self._fit_rows, blocked = rows, self.levels.blocked(noise, FITTED_ORDERS)[0]
         for group in self._nested:
             roots, pilot = self.evaluator.roots(group.cut)[:2], partial(self.evaluator.on_pilot, size)
-            group.guesses = Guesses(roots, noise, blocked[:, group.nested], pilot, rows // size - 1)
+            group.guesses = Guesses(
+                roots, noise, blocked[:, group.nested], pilot, rows // size - 1, FLOORED * bool(self.cases.group)
+            )
 
     def refine(self, factor: float) -> bool:
         was_retrying, self._retrying = (
@@ -179,6 +187,8 @@ class Importance(Engine):
     @property
     def _first_share(self) -> float:
         """The factor on a pilot's usual rows."""
+        if self.cases.group:  # each has rows of its own, and only their sum must show the error
+            return 1 / 32
         return 1 / 16 if self.cases.total > MANY_CASES else self._room
 
     @property

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pa_sim.scm.expressions import arrays, ops
-from pa_sim.scm.expressions.graph import REAL, Node, walk
+from pa_sim.scm.expressions.graph import REAL, Node, union, walk
 
 Pilot = Callable[[Sequence[Node]], list[Tensor]]  # the values of some nodes on fresh rows, in shape (1, rows, *unit)
 
@@ -19,9 +19,12 @@ SQUARED_SDS = 4.0  # squares level off here, so that no heavy tail takes over a 
 def candidates(roots: Sequence[Node], never_blocked: int, pilot: Pilot) -> list[Node]:
     """The parts of sums, and the squares of those and of whatever a curve takes. Layers stay whole, as vectors."""
     parts, arguments = dict[Node, None](), dict[Node, None]()
+    cases = roots[0].graph.cases
+    # A swept value is a good feature, but a posterior's many parameters act through the sums that they make.
+    fixed = union(cases) if sum(leaf.size for leaf in cases) >= SHORTEST_LAYER else 0
     for node in walk(roots):
         for child in node.inputs:
-            if child.mask and not child.mask & never_blocked and not child.dtype.is_complex:
+            if child.mask & ~fixed and not child.mask & never_blocked and not child.dtype.is_complex:
                 if not _is_sum(child) and child.size <= LONGEST_VECTOR:
                     parts[child] = None
                 if _is_sum(child) != _is_sum(node) and child.size == 1:

@@ -167,14 +167,16 @@ class Pass:
         """
         evaluator, noise, effort, rows = self.evaluator, self.evaluator.noise, self.evaluator.effort, block.shape[1]
         values = noise.at(effort.shifts(noise.dimensions, 1, rows * CANDIDATES), None, evaluator.real)
-        known, scores = noise.by_leaf(values) | block.known, evaluator.zero + 1
+        judges = 1 if evaluator.cases.group else block.shape[0]  # posterior draws are strained in the same rows
+        known = noise.by_leaf(values) | {leaf: each[:judges] for leaf, each in block.known.items()}
+        scores = evaluator.zero + 1
         for group, slopes in self._slopes.items():
             assert group.guesses is not None
             features = evaluator.program(*group.guesses.features)(known, effort.device)
             scores = scores + group.guesses.strain(features, slopes[block.replicates] if len(slopes) > 1 else slopes)
         sums = (scores := scores.expand(rows * CANDIDATES).reshape(rows, CANDIDATES)).cumsum(1)
         chosen = (sums < effort.uniform(rows, 1) * sums[:, -1:]).sum(1, keepdim=True).clamp_(max=CANDIDATES - 1)
-        effort.spend(math.prod(block.shape) * CANDIDATES)
+        effort.spend(judges * rows * CANDIDATES)
         outer = torch.take_along_dim(values.unflatten(2, (rows, -1)), chosen[None, None], 3)[..., 0]
         return outer, (scores.mean(1) / scores.gather(1, chosen)[:, 0]).log()
 
