@@ -115,11 +115,38 @@ def dialysis() -> None:
     pyro.sample("Y", dist.Weibull(60.0 * torch.exp(-hazard / 1.3), 1.3))
 
 
+def voyage() -> None:
+    """A cargo ship's speed in knots and a day's fuel in tonnes, from the cube law and the resistance of weather."""
+    size = pyro.sample("size", dist.Categorical(torch.tensor([0.3, 0.35, 0.25, 0.1])))
+    design_speed = torch.tensor([13.5, 14.0, 14.5, 15.0])[size]
+    deadweight = torch.tensor([35.0, 58.0, 80.0, 180.0])[size]
+    months_afloat = pyro.sample("months_afloat", dist.Gamma(2.5, 0.1 + 0.0002 * deadweight))
+    fouling = pyro.sample("fouling", dist.Beta(1.5 + 0.08 * months_afloat, 14.0))
+    laden = pyro.sample("laden", dist.Bernoulli(logits=0.8 - 0.004 * deadweight))
+    winter = pyro.sample("winter", dist.Bernoulli(0.4))
+    wind = pyro.sample("wind", dist.Weibull(7.5 + 2.5 * winter, 2.1))
+    ahead = torch.cos(pyro.sample("bearing", dist.Uniform(0.0, torch.pi)))
+    waves = pyro.sample("waves", dist.LogNormal(torch.log(0.6 + 0.3 * winter + 0.016 * wind**2), 0.25))
+    current = pyro.sample("current", dist.Laplace(-0.02 * wind * ahead, 0.35))
+    delay = pyro.sample("delay", dist.Poisson(0.5 + 0.25 * waves + 0.6 * laden + 2.0 * fouling))
+    berth_queue = pyro.sample("berth_queue", dist.NegativeBinomial(2.0, logits=0.3 * winter + 0.005 * deadweight))
+    hurry = torch.tanh(0.3 * (delay - 0.5 * berth_queue))
+    planned = design_speed * (0.9 - 0.04 * laden + 0.1 * hurry - 0.2 * fouling) - 0.5 * current
+    safe = design_speed * torch.exp(-0.05 * torch.relu(waves - 2.0) * (1.0 + 0.6 * ahead))
+    x = pyro.sample("X", dist.LogNormal(torch.minimum(planned, safe).log(), 0.07))
+    displacement = deadweight * (0.55 + 0.6 * laden)
+    calm_water = 1.7 * displacement ** (2 / 3) * (x / design_speed) ** 3 * (1.0 + fouling)
+    air = 0.0012 * x * (0.514 * x + wind * ahead).clamp(min=0.0) ** 2
+    sea = 0.03 * x * waves.clamp(max=8.0) ** 2 * (0.6 + 0.4 * ahead)
+    pyro.sample("Y", dist.Gamma(100.0, 100.0 / (2.5 + calm_water + air + sea)))
+
+
 MODELS = {
     "lending": ("9 confounders, one a correlated vector; a scorecard", lending, 1.0),
     "fertiliser": ("9 confounders, one a composition; a dose", fertiliser, 150.0),
     "referral": ("25 confounders: traits and questionnaire items", referral, 1.0),
     "dialysis": ("13 confounders; clinical formulas and cut-offs", dialysis, 1.0),
+    "voyage": ("11 confounders of 10 families; a ship's speed", voyage, 13.0),
 }
 
 
