@@ -111,6 +111,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("models", nargs="*", help="race only these")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--only", choices=["table", "plot"])
+    parser.add_argument("--picture", type=Path, default=Path("output/race.png"), help="where the plot goes")
     parser.add_argument("--held-out", action="store_true", help="race the realistic models that nothing was tuned on")
     arguments = parser.parse_args(argv)
     torch.manual_seed(0)
@@ -121,7 +122,7 @@ def main(argv: list[str] | None = None) -> None:
             arguments.device,
         )
     if arguments.only != "table" and not arguments.held_out:
-        plot(arguments.device, Path("output/race.png"))
+        plot(arguments.device, arguments.picture)
 
 
 if __name__ == "__main__":
