@@ -18,12 +18,15 @@ lint: .venv/development
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+benchmark: .venv/rivals/installed
+	.venv/rivals/bin/python -m experiments.benchmarks $(PARTS)
+
 # The rivals bring version limits of their own, so they get an environment of their own.
-benchmark:
+.venv/rivals/installed: pyproject.toml
 	$(PYTHON) -m venv .venv/rivals
 	.venv/rivals/bin/python -m pip install --quiet torch==2.13.0
 	.venv/rivals/bin/python -m pip install --quiet --editable ".[benchmark]"
-	.venv/rivals/bin/python -m experiments.benchmarks
+	touch $@
 
 # torch goes in alone and first, so that nothing else chooses its build.
 .venv/runtime: pyproject.toml constraints.txt

@@ -18,13 +18,12 @@ import pyro
 import pyro.distributions as dist
 
 import pa_sim as pa
-from experiments.benchmarks.timing import CPU, timed
+from experiments.benchmarks.timing import CPU, heading, row, timed
 
 ESTIMATOR_SECONDS = 0.02
-ROUNDS = 9
+ROUNDS = 5
 
 SIMDESIGN = """
-if (!requireNamespace("SimDesign", quietly = TRUE)) quit()
 generate <- function(condition, fixed_objects) {
   z <- rnorm(condition$n)
   x <- rbinom(condition$n, 1, plogis(z))
@@ -113,7 +112,7 @@ def overhead(replicates=200):
     yield "Cost of a replicate whose estimator does nothing, with 200 rows drawn", f"{1e6 * cost:.0f} µs"
 
 
-def workers(replicates=3000):
+def workers(replicates=1000):
     estimator = computing()
     run(nothing, 1)
     alone = seconds(run, estimator, replicates)
@@ -137,7 +136,7 @@ def memory():
             yield f"Peak memory, {replicates:,} replicates", f"{fresh.submit(peak, replicates).result():.0f} MiB"
 
 
-def capacity(count=16, replicates=16_000):
+def capacity(count=16, replicates=8000):
     """An estimator that sleeps lets a few cores stand in for many. The limit is this process's own CPU time."""
     with cluster(count) as client:
         run(sleeping, 100 * count, client=client)
@@ -150,7 +149,10 @@ def capacity(count=16, replicates=16_000):
 
 def simdesign(replicates=20_000):
     """The same study in both: draw 200 rows, take a mean and its standard error, and summarise."""
-    if not shutil.which("Rscript"):
+    title = f"{replicates:,} sample means, beside R's SimDesign"
+    loading = ["Rscript", "-e", "library(SimDesign)"]
+    if not shutil.which("Rscript") or subprocess.run(loading, capture_output=True).returncode:
+        yield title, "skipped, for want of an Rscript that has it"
         return
     run(mean, 10)
     rounds = []
@@ -158,22 +160,17 @@ def simdesign(replicates=20_000):
         with tempfile.TemporaryDirectory() as folder:
             command = ["Rscript", "-e", SIMDESIGN % replicates]
             theirs = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
-        if not theirs:
-            return
         rounds.append((seconds(lambda: run(mean, replicates).summary()), float(theirs)))
     ours, theirs = map(median, zip(*rounds, strict=True))
-    yield (
-        f"{replicates:,} sample means, beside R's SimDesign",
-        f"{ours:.1f} s against {theirs:.1f} s, {theirs / ours:.1f}x",
-    )
+    yield title, f"{ours:.1f} s against {theirs:.1f} s, {theirs / ours:.1f}x"
 
 
 def main(names=()):
     parts = {part.__name__: part for part in (overhead, workers, memory, capacity, simdesign)}
-    print("| Measurement | Result |\n|---|---|")
+    heading("Measurement", "Result")
     for name in names or parts:
         for what, result in parts[name]():
-            print(f"| {what} | {result} |", flush=True)
+            row(what, result)
 
 
 if __name__ == "__main__":
