@@ -138,6 +138,7 @@ def test_a_table_of_posterior_draws(run, tmp_path):
         ("expect mine.py:modle --outcome Y", "Did you mean 'model'"),
         ("spurious --treatment X --outcome Y --at 1", "Give a model"),
         ("spurious example4 --treatment X --outcome Y --at 1 --confounders Z1", "is for --data"),
+        ("spurious example4 --treatment X --outcome Y --at 1 --estimator ipw", "is for --data"),
         ("spurious example4 --treatment X --outcome Y --at 1 --plot absent/out.png", "no folder"),
     ],
 )

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from pa_sim.tables import TableFile
 
 FILE_OPTIONS = ("encoding", "decimal", "sheet")
+READING_OPTIONS = ("weights", "cluster", "counts", "categorical")
+ESTIMATOR_OPTIONS = ("estimator", "bootstrap", "continuous", "learner", "sensitivity")
 TABLE_FORMS = "a CSV, Excel, Stata, SPSS or Parquet file"
 DIAGRAM_FORMS = "edges such as 'Z -> {X Y}; X -> Y', a file (also DOT or GML), a bundled model, or FILE.py:FUNCTION"
 
@@ -71,7 +73,7 @@ def table_file(path: str, arguments: argparse.Namespace) -> "TableFile":
 
 def reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords that every function of a table takes."""
-    return {name: getattr(arguments, name) for name in ("weights", "cluster", "counts", "categorical", "missing")}
+    return {name: getattr(arguments, name) for name in (*READING_OPTIONS, "missing")}
 
 
 class _WithSensitivity:
@@ -113,7 +115,7 @@ def add_table_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--data", metavar="FILE", help=TABLE_FORMS)
     group.add_argument("--confounders", type=names, metavar="COLUMNS", help="causes first, such as sex,age")
     group.add_argument("--diagram", help=f"in place of --confounders: {DIAGRAM_FORMS}")
-    group.add_argument("--estimator", default="aipw", help="aipw (doubly robust, the default), plugin or ipw")
+    group.add_argument("--estimator", help="aipw (doubly robust, the default), plugin or ipw")
     group.add_argument("--bootstrap", type=int, metavar="N", help="take standard errors from N resamples")
     group.add_argument(
         "--continuous",
@@ -126,7 +128,8 @@ def add_table_options(parser: argparse.ArgumentParser) -> None:
 def estimate_from_table(estimate: Callable[..., Any], arguments: argparse.Namespace, *values: str, **more: Any) -> Any:
     """Call `spurious_from_data` or `total_variation_from_data`, at these `values` of the treatment."""
     passed_on = ("confounders", "order", "estimator", "bootstrap", "continuous", "seed")
-    options = {name: getattr(arguments, name) for name in passed_on} | reading_options(arguments) | more
+    options = {name: value for name in passed_on if (value := getattr(arguments, name)) is not None}
+    options |= reading_options(arguments) | more
     options["diagram"] = load_diagram(arguments.diagram) if arguments.diagram else None
     columns = (table_file(arguments.data, arguments), arguments.treatment, arguments.outcome)
     return with_sensitivity(estimate(*columns, *values, learner=learner_of(arguments), **options), arguments)

@@ -5,7 +5,7 @@ from typing import Any
 
 from pa_sim.cli.options import add_seed, count
 
-EFFORT = ("tol", "budget", "method", "device", "progress")
+EFFORT = ("tol", "budget", "method", "device")
 MODEL_HELP = "a bundled model (see pa-sim models) or FILE.py:FUNCTION"
 
 
@@ -20,4 +20,4 @@ def add_effort(parser: argparse.ArgumentParser) -> None:
 
 
 def effort_of(arguments: argparse.Namespace) -> Any:
-    return {name: value for name in (*EFFORT, "seed") if (value := getattr(arguments, name)) is not None}
+    return {name: value for name in (*EFFORT, "progress", "seed") if (value := getattr(arguments, name)) is not None}

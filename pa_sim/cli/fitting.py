@@ -4,12 +4,9 @@ import argparse
 import sys
 from typing import Any
 
-from pa_sim.cli.data import load_diagram, reading_options, table_file
-from pa_sim.cli.options import load_model, names
+from pa_sim.cli.data import ESTIMATOR_OPTIONS, READING_OPTIONS, load_diagram, reading_options, table_file
+from pa_sim.cli.options import given_options, load_model, names
 from pa_sim.errors import Error
-
-FOR_A_FIT = ("data", "diagram", "weights", "cluster", "counts", "categorical")
-FOR_ESTIMATORS = ("bootstrap", "continuous", "learner", "sensitivity")
 
 
 def add_fit(parser: argparse._ActionsContainer) -> None:
@@ -19,7 +16,7 @@ def add_fit(parser: argparse._ActionsContainer) -> None:
 def model_of(arguments: argparse.Namespace) -> Any:
     """What was fitted is shown on standard error."""
     if not arguments.fit:
-        if stray := [name for name in FOR_A_FIT if getattr(arguments, name)]:
+        if stray := given_options(arguments, "data", "diagram", *READING_OPTIONS):
             raise Error(f"--{stray[0]} needs --fit, which fits a model to a table.")
         if arguments.model is None:
             raise Error("Give a model, or fit one with --data, --diagram and --fit.")
@@ -28,8 +25,7 @@ def model_of(arguments: argparse.Namespace) -> Any:
     if arguments.model is not None or arguments.data is None or (arguments.diagram is None) == (confounders is None):
         either = " or --confounders" * hasattr(arguments, "confounders")
         raise Error(f"--fit needs --data and one --diagram{either}, in place of a model.")
-    stray = [name for name in FOR_ESTIMATORS if getattr(arguments, name, None) is not None]
-    if stray := stray + ["estimator"] * (getattr(arguments, "estimator", "aipw") != "aipw"):
+    if stray := given_options(arguments, *ESTIMATOR_OPTIONS):
         raise Error(f"--{stray[0]} is for estimates straight from --data, and not for --fit.")
     from pa_sim.fitting import fit
 

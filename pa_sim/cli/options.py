@@ -46,6 +46,11 @@ def add_seed(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--seed", type=int, help="makes the result repeatable")
 
 
+def given_options(arguments: argparse.Namespace, *options: str) -> list[str]:
+    """Those of `options` that were typed."""
+    return [name for name in options if getattr(arguments, name, None) not in (None, [])]
+
+
 def load_object(reference: str) -> Any:
     """The object that `file.py:name` refers to. The file can import its neighbours, as a script can."""
     file, _, name = reference.rpartition(":")

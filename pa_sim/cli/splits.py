@@ -2,10 +2,10 @@
 
 import argparse
 
-from pa_sim.cli.data import FILE_OPTIONS, add_table_options
+from pa_sim.cli.data import ESTIMATOR_OPTIONS, FILE_OPTIONS, READING_OPTIONS, add_table_options
 from pa_sim.cli.effort import EFFORT, MODEL_HELP, add_effort
 from pa_sim.cli.fitting import add_fit
-from pa_sim.cli.options import add_order
+from pa_sim.cli.options import add_order, given_options
 from pa_sim.cli.output import add_output
 from pa_sim.cli.questions import QUESTION, add_cases, add_given
 from pa_sim.errors import Error
@@ -30,16 +30,11 @@ def is_from_table(arguments: argparse.Namespace) -> bool:
         return False
     if (arguments.model is None) == (arguments.data is None):
         raise Error("Give a model, or a table with --data, and not both.")
-    table = ("confounders", "diagram", "bootstrap", "continuous", "weights", "categorical", "missing", "learner")
-    foreign: tuple[str, ...] = (
-        EFFORT[:-1] if arguments.data else (*table, *FILE_OPTIONS, "cluster", "counts", "sensitivity")
-    )
-    if arguments.data:
-        foreign = (*foreign, *QUESTION)
-    elif arguments.rows or arguments.posterior:
-        foreign = tuple(name for name in foreign if name not in (*FILE_OPTIONS, "missing"))
-    if stray := [name for name in foreign if getattr(arguments, name) not in (None, [])]:
-        raise Error(
-            f"--{stray[0]} is for {'a model, and not for --data' if arguments.data else '--data, and not for a model'}."
-        )
-    return arguments.data is not None
+    if arguments.data is not None:
+        if stray := given_options(arguments, *EFFORT, *QUESTION):
+            raise Error(f"--{stray[0]} is for a model, and not for --data.")
+        return True
+    for_files = () if arguments.rows or arguments.posterior else (*FILE_OPTIONS, "missing")
+    if stray := given_options(arguments, "confounders", "diagram", *ESTIMATOR_OPTIONS, *READING_OPTIONS, *for_files):
+        raise Error(f"--{stray[0]} is for --data, and not for a model.")
+    return False
