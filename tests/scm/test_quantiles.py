@@ -101,7 +101,7 @@ def test_a_gamma_or_a_beta_has_the_rank_of_its_noise(shapes, dtype, slack):
     y = family.quantile(column(NOISE, dtype), *(column(shape, dtype) for shape in shapes))[:, 0].double().numpy()
     if shapes[1:]:
         rank = np.where(
-            y < 0, special.betainc(*shapes, special.expit(y)), special.betaincc(*shapes[::-1], special.expit(-y))
+            y < 0, special.betainc(*shapes, special.expit(y)), 1 - special.betainc(*shapes[::-1], special.expit(-y))
         )
         first_term = shapes[0] * y - np.log(shapes[0]) - special.betaln(*shapes)
         np.exp(first_term, where=y < -700, out=rank)  # where the share itself underflows
