@@ -138,6 +138,16 @@ def _bernoulli_quantile(z: Tensor, logit: Tensor) -> Tensor:
     return (logit.sigmoid() - inside_unit(normal_cdf(-z))).gt_(0)
 
 
+def _bernoulli_log_mass(k: Tensor, logit: Tensor) -> Tensor:
+    return logsigmoid((2 * k - 1) * logit).add_(torch.where((k == 0) | (k == 1), 0.0, -math.inf))
+
+
+def _bernoulli_prepared(node: Node) -> Callable[..., Tensor] | None:
+    """Evidence is usually one known value, which saves two passes."""
+    known = {0: lambda k, logit: logsigmoid(-logit), 1: lambda k, logit: logsigmoid(logit)}
+    return known.get(node.inputs[0].number) if node.op.name == "log_density" else None  # type: ignore[arg-type]
+
+
 def _log_ways(k: Tensor, n: Tensor) -> Tensor:
     return torch.lgamma(n + 1) - torch.lgamma(k + 1) - torch.lgamma(n - k + 1)
 
@@ -228,12 +238,13 @@ def _summed(name: str, law: Recurrence, log_mass: Callable[..., Tensor], tails: 
 BERNOULLI = _count_family(
     "Bernoulli",
     _bernoulli_quantile,
-    lambda k, logit: logsigmoid((2 * k - 1) * logit).add_(torch.where((k == 0) | (k == 1), 0.0, -math.inf)),
+    _bernoulli_log_mass,
     lambda k, logit: _clipped(k, 1, lambda _: (logsigmoid(-logit), logsigmoid(logit))),
     lambda logit: ops.call("sigmoid", logit),
     at_rank=lambda u, logit: (u - (-logit).sigmoid_()).gt_(0),
     largest=lambda logit: 1,
     sampler=_sample_bernoulli,
+    prepare=_bernoulli_prepared,
 )
 CATEGORICAL = _count_family(
     "Categorical",

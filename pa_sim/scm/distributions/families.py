@@ -67,7 +67,7 @@ class Family:
         For a law that has a `shape`: whether its quantile is monotone in each parameter all the same, and a rule for
         the quantile's range, from those of the noise and the parameters.
     prepare, prepare_rank
-        Each takes the node of a draw, and may give a quicker `quantile` or `at_rank` for it, as `Op.prepare` does.
+        The `Op.prepare` of the law's nodes, and a function that may give a quicker `at_rank` for the node of a draw.
     key
         With `name`, it identifies a law that is made from others.
     """
@@ -125,10 +125,9 @@ class Family:
 
     def _node(self, name: str, function: Callable[..., Tensor], first: Node, parameters: tuple[Node, ...]) -> Node:
         op = Op(name, function, "trailing", key=self, atoms=if_all, monotone=(0,) * self.elementwise)
+        op = replace(op, prepare=self.prepare) if self.prepare else op
         if name == "quantile":
-            op = replace(
-                op, steps=self.discrete, limits=self.support, poles=lambda node: self.heavy, prepare=self.prepare
-            )
+            op = replace(op, steps=self.discrete, limits=self.support, poles=lambda node: self.heavy)
             op = replace(op, bounds=self._quantile_bounds if self.elementwise else self._shaped_bounds)
         elif name == "log_density":
             op = replace(op, bounds=self._density_bounds)
@@ -315,10 +314,9 @@ def _log_concave(name: str, log_kernel: Callable[..., Tensor], tails: Callable[.
     def log_density(y: Tensor, *shapes: Tensor) -> Tensor:
         return log_kernel(y, *shapes) - _log_whole(*shapes)
 
-    def prepare(node: Node) -> Callable[..., Tensor]:
-        return partial(
-            quantile, constants=[shape.value for shape in node.inputs[1:]], is_drawn=not node.inputs[0].inputs
-        )
+    def prepare(node: Node) -> Callable[..., Tensor] | None:
+        constants, is_drawn = [shape.value for shape in node.inputs[1:]], not node.inputs[0].inputs
+        return partial(quantile, constants=constants, is_drawn=is_drawn) if node.op.name == "quantile" else None
 
     return Family(name, quantile, in_float64(log_density), tails, prepare=prepare, **known)
 
