@@ -153,11 +153,16 @@ def seeded(seed: object, device: torch.device) -> torch.Generator:
     return torch.Generator(device).manual_seed(int(mixed[0]))
 
 
+@cache
+def _working(device: torch.device) -> torch.device:
+    """Some devices fail only when they are used."""
+    torch.ones((), dtype=REAL, device=device).cpu()
+    return device
+
+
 def _present(name: Any) -> torch.device:
     try:
-        zero = torch.zeros((), dtype=REAL, device=DEFAULT_DEVICE if name is None else name)
-        zero.add(1).cpu()  # some devices fail only when they are used
-        return zero.device
+        return _working(torch.empty((), dtype=REAL, device=DEFAULT_DEVICE if name is None else name).device)
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         reason = str(error).strip().splitlines()[0].split(". ")[0].rstrip(".")
         raise Error(f'The device {name!r} can\'t be used here ({reason}). Use device="cpu".') from error

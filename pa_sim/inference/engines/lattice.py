@@ -14,9 +14,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pa_sim.scm.expressions.graph import REAL, Node
+from pa_sim.scm.expressions.graph import CPU, REAL, Node, uploaded
 
 SMALL_PRIMES = (2, 3, 5, 7, 11, 13)
+FEW_COORDINATES = 2**12  # the host makes so few sooner than a device can be asked to
 MOST_SEARCHED_DIMENSIONS = 64  # beyond these a random component is nearly as good as the best
 
 
@@ -46,9 +47,11 @@ def inner_size(most: int) -> int:
 
 def lattice(size: int, dimensions: int, device: torch.device, start: int = 0, stop: int | None = None) -> Tensor:
     """Points `start` to `stop` of the lattice with `size` points, in shape (dimensions, points)."""
-    vector = torch.tensor(_vector(size, dimensions) / size, dtype=REAL, device=device)
-    index = torch.arange(start, size if stop is None else stop, dtype=REAL, device=device)
-    return torch.outer(vector, index).frac_().sub_(0.5).mul_(2.0**32).clamp_(max=2**31 - 1).to(torch.int32)
+    stop = size if stop is None else stop
+    maker = CPU if (stop - start) * dimensions <= FEW_COORDINATES else device
+    index = torch.arange(start, stop, dtype=REAL, device=maker)
+    points = torch.outer(uploaded(_vector(size, dimensions) / size, maker), index).frac_().sub_(0.5).mul_(2.0**32)
+    return points.clamp_(max=2**31 - 1).to(torch.int32).to(device, non_blocking=True)
 
 
 class Noise:

@@ -18,7 +18,7 @@ from pa_sim.abduction import LEAST_LOG_SCALE, Posterior, Prediction
 from pa_sim.inference.effort import Effort
 from pa_sim.inference.engines.lattice import lattice
 from pa_sim.inference.levels import Cut
-from pa_sim.scm.expressions.graph import REAL, Node
+from pa_sim.scm.expressions.graph import REAL, Node, uploaded
 from pa_sim.terms import Array
 
 # Each replicate gets a slightly different spread. Otherwise all of them may put the same count of points on either
@@ -142,7 +142,7 @@ class Tally:
         """Rows that broadcast to (levels, cases, rows). Only where `unresolved` is given may a value be NaN."""
         place, rows = (slice(levels.start, levels.stop), block.cases, block.replicates), block.shape[1]
         count = block.replicates.stop - block.replicates.start
-        self._covered[levels] = True
+        is_first, self._covered[levels] = not self._covered[levels].any(), True
 
         def split(part: Tensor) -> Tensor:
             return torch.unflatten(part.expand(*part.shape[:-1], rows), -1, (count, -1))
@@ -154,9 +154,11 @@ class Tally:
 
         mass, sums = None, self._sums[:, *place]
         if log_mass is not None:
-            log_scale = torch.maximum(self._log_scale[place], split(log_mass).amax(-1)).to(log_mass.dtype)
-            shrink = (self._log_scale[place] - log_scale).clamp_(max=0).exp_()
-            sums.mul_(shrink)[1].mul_(shrink)
+            log_scale = split(log_mass).amax(-1).clamp_(min=LEAST_LOG_SCALE)
+            if not is_first:
+                log_scale = torch.maximum(self._log_scale[place], log_scale).to(log_mass.dtype)
+                shrink = (self._log_scale[place] - log_scale).clamp_(max=0).exp_()
+                sums.mul_(shrink)[1].mul_(shrink)
             mass = (split(log_mass) - log_scale[..., None]).exp_()
         self._log_scale[place] = 0.0 if mass is None else log_scale
         squared = None if mass is None else mass.flatten(-2)
@@ -164,10 +166,10 @@ class Tally:
             squared = (1 if squared is None else squared) / effective_draws.nan_to_num(1.0)
         known = None if unresolved is None else ~value.isnan()
         for position, part in enumerate([None, squared, known, value if known is None else value.where(known, 0.0)]):
-            sums[position] += total(part)
+            sums[position].add_(total(part))
         for position, part in enumerate([bias, unresolved, forced], 4):
             if part is not None:
-                sums[position] += total(part)
+                sums[position].add_(total(part))
 
     def add_rows(
         self,
@@ -184,7 +186,7 @@ class Tally:
         """A pooled level weighs each row by its evidence, so the row's plain ratio needs no correction."""
         value, bias = prediction
         if is_pooled.any():
-            pooled, evidence = torch.as_tensor(is_pooled, device=value.device)[:, None, None], posterior.evidence.sum(0)
+            pooled, evidence = uploaded(is_pooled, value.device)[:, None, None], posterior.evidence.sum(0)
             own = (posterior.log_scale + evidence.log()).where(pooled, 0.0)
             # An unresolved row has no weight of its own to count by, so it gets the largest.
             own = own.where(~unresolved, own.masked_fill(unresolved, LEAST_LOG_SCALE).amax(-1, keepdim=True))

@@ -6,6 +6,7 @@ from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
+import torch
 
 from pa_sim.diagnostics import deferred_pareto_k
 from pa_sim.inference.effort import CPU_UNITS, Effort
@@ -168,12 +169,13 @@ class Importance(Engine):
         if not weighted:
             return {}
         found: dict[str, Any] = {"ess": float(min(run.effective_draws[:, weighted].min() for run in runs))}
-        samples = [pair for each in self._samples.values() for pair in each.values()]
-        effective = [np.nan_to_num(draws.cpu().numpy()) for draws, _ in samples]
+        kept = [part.flatten() for each in self._samples.values() for pair in each.values() for part in pair]
+        samples = np.split(torch.cat(kept).double().cpu().numpy(), np.cumsum([len(part) for part in kept])[:-1])
+        effective = [np.nan_to_num(draws) for draws in samples[::2]]
         if lows := [float(np.quantile(draws, 0.01)) for draws in effective if draws.size]:
             found |= {"worst_ess": min(lows), "inner_draws": GROUPS * self.draws}
         worst = int(np.argmin([draws.mean() if draws.size else math.inf for draws in effective]))
-        return found | deferred_pareto_k(samples[worst][1].flatten().double().cpu().numpy())
+        return found | deferred_pareto_k(samples[2 * worst + 1].copy())
 
     @cached_property
     def _unseen(self) -> Callable[[int], Array]:

@@ -97,7 +97,9 @@ class Evaluator:
                 raise cut.error(fault.expand(counts.shape)[counts])
             log_weight, outcome = torch.where(failed, -math.inf, log_weight), torch.where(failed, 0.0, outcome)
         else:
-            self._failures = self._failures + fault.sum() + (outcome.sum() + log_weight.amax().clamp(min=0)) * 0
+            self._failures.add_(outcome.sum(), alpha=0).add_(log_weight.amax().clamp_(min=0), alpha=0)  # NaN or zero
+            if cut.fault.number != 0:
+                self._failures.add_(fault.sum())
         return log_weight, outcome, None if cut.forced.number == 0 else forced
 
     def was_sound(self) -> bool:

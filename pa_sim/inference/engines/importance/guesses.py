@@ -17,7 +17,7 @@ from pa_sim.abduction import Guess
 from pa_sim.inference.engines.importance.features import Pilot, as_matrix, candidates, has_rest, link_argument
 from pa_sim.inference.engines.lattice import Noise
 from pa_sim.scm.expressions import arrays, ops
-from pa_sim.scm.expressions.graph import CPU, REAL, Node, union
+from pa_sim.scm.expressions.graph import CPU, REAL, Node, union, uploaded
 
 Blocked = NDArray[np.bool_]  # in shape (replicates or 1, levels, dimensions)
 
@@ -91,7 +91,7 @@ class Guesses:
             )
             solved = torch.take_along_dim(solved, order.argsort(1)[..., None], 1) / self._sds[:, None]
             found[:, :, start:stop] = solved.mT.unflatten(1, (indices, -1))
-        return torch.cat([found, -found @ self._means[:, None]], 3).to(like.device, like.dtype)
+        return uploaded(torch.cat([found, -found @ self._means[:, None]], 3), like.device, like.dtype)
 
     def _use(self, nodes: Sequence[Node]) -> None:
         cases = union(nodes[0].graph.cases)
@@ -130,15 +130,14 @@ class Guesses:
         sd, mean = torch.std_mean(targets(first), 1, keepdim=True)
         scaled = (targets(first) - mean) / (sd := sd + 1e-30)
         links = _least_squares(curves(scaled[:2]), scaled[2:])
-        self._sds, self._means = (part.to(CPU, REAL) + 1e-30 for part in torch.std_mean(as_matrix(first[4:]), 1))
+        self._sds, self._means = torch.stack(torch.std_mean(as_matrix(first[4:]), 1)).to(CPU, REAL) + 1e-30
 
         def moments(values: Sequence[Tensor]) -> Tensor:
             own, features = (targets(values) - mean) / sd, as_matrix(values[4:])
             rests = own[2:] - (links[..., None] * curves(own[:2])).sum(1)
-            features.sub_(self._means.to(own.device, own.dtype)[:, None]).div_(
-                self._sds.to(own.device, own.dtype)[:, None]
-            )
-            matrix = torch.cat([features, own[:2], rests[self._rests], torch.ones_like(own[:1])])
+            features.sub_(uploaded(self._means[:, None], own.device, own.dtype))
+            features.div_(uploaded(self._sds[:, None], own.device, own.dtype))
+            matrix = torch.cat([features, own[:2], *(rests[at, None] for at in self._rests), torch.ones_like(own[:1])])
             return _products(matrix, matrix).cpu()
 
         return moments

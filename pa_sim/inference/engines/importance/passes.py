@@ -14,7 +14,7 @@ from pa_sim.inference.engines.importance.groups import Group
 from pa_sim.inference.engines.importance.guesses import Blocked
 from pa_sim.inference.engines.lattice import lattice, log_prior_ratio, outer_size
 from pa_sim.inference.engines.replicates import MANY_CASES, Block, Tally, blocks
-from pa_sim.scm.expressions.graph import Node, union
+from pa_sim.scm.expressions.graph import Node, union, uploaded
 
 GROUPS = 3  # two for the jackknife, and one for the second factor of the remainder
 LEAST_ROW_DRAWS = 2.5  # effective ones: with fewer, the groups can't show how far off they are
@@ -72,9 +72,10 @@ class Pass:
         program = evaluator.program(*(n for g in self.groups for n in (*evaluator.roots(g.cut), *features[g])))
         for block in self._blocks(1, self._chunk(program.width + 8 * self.blocked.shape[1])):
             values = noise.at(block.points, block.spread, evaluator.real)
+            ratio = _log_ratio(values, block.spread)
             stream = program.stream(noise.by_leaf(values) | block.known, effort.device)
             for group in self.groups:
-                log_mass = _log_mass(values, block.spread, self._read[group][None])
+                log_mass = _log_mass(ratio, self._read[group][None])
                 log_weight, outcome, forced = evaluator.checked(group.cut, stream, log_mass)
                 if guess := self._guess(group, block, [next(stream) for _ in features[group]]):
                     self.tally.add(group.nested, block, one_pass(log_weight, outcome, guess), log_mass)
@@ -95,9 +96,8 @@ class Pass:
         """
         evaluator = self.evaluator
         widened = evaluator.noise.within([union(group.cut.log_weight for group in levels) if only_weighted else -1])[0]
-        spreads = (
-            None if spread == 1 else evaluator.zero.new_tensor(np.where(widened, spread, 1.0))[:, None, None, None]
-        )
+        each = np.where(widened, spread, 1.0)[:, None, None, None]
+        spreads = None if spread == 1 else uploaded(each, evaluator.effort.device, evaluator.real)
         width = max(evaluator.program(*evaluator.roots(group.cut)).width for group in levels)
         most = max(self._chunk(width) // (GROUPS * draws), 1)
         batches = (
@@ -107,7 +107,7 @@ class Pass:
             is_pooled = np.isin(batch.levels, batch.group.pooled)
             unresolved = ~(posterior.effective_draws > LEAST_ROW_DRAWS)
             if is_pooled.any():  # a row with little weight then counts for little
-                unresolved &= torch.as_tensor(~is_pooled, device=unresolved.device)[:, None, None]
+                unresolved &= uploaded(~is_pooled, unresolved.device)[:, None, None]
             rows = posterior, prediction, is_pooled, batch.log_outer
             self.tally.add_rows(batch.levels, batch.block, *rows, forced=batch.forced, unresolved=unresolved)
 
@@ -140,6 +140,7 @@ class Pass:
         spreads = spreads if spreads is None or block.spread is None else spreads * (block.spread / self.spread)
         inner = noise.at(points.flatten(1, 2), spreads, evaluator.real)
         blocked = self.blocked[block.replicates] if len(self.blocked) > 1 else self.blocked
+        ratios = None if self._slopes else _log_ratio(outer, block.spread), _log_ratio(inner, spreads)
         step = 1 if evaluator.has_seeds else max(most // math.prod(block.shape), 1)
         for group, every in levels.items():
             features = evaluator.program(*(group.guesses.features if group.guesses else ()))
@@ -151,10 +152,8 @@ class Pass:
                     some,
                     block,
                     self._mixed(outer, inner, blocked[:, some]) | {n: v[None, None] for n, v in block.known.items()},
-                    log_chance
-                    if self._slopes
-                    else _log_mass(outer, block.spread, blocked[0, some] & self._read[group]),
-                    _log_mass(inner, spreads, ~blocked[0, some] & self._read[group]),
+                    log_chance if self._slopes else _log_mass(ratios[0], blocked[0, some] & self._read[group]),
+                    _log_mass(ratios[1], ~blocked[0, some] & self._read[group]),
                     guess and Guess(guess.mean[own], guess.log_evidence[own]),
                     outer,
                     blocked[:, some],
@@ -186,7 +185,7 @@ class Pass:
         if blocked.shape[:2] == (1, 1):  # what blocked noise alone determines is then computed once in each row
             sides = noise.by_leaf(inner), noise.by_leaf(outer)
             return {leaf: sides[bool(blocked[0, 0, at])][leaf] for leaf, at in noise.starts.items()}
-        table = torch.as_tensor(blocked.transpose(2, 1, 0), device=outer.device).to(outer.dtype)
+        table = uploaded(blocked.transpose(2, 1, 0), outer.device, outer.dtype)
         table = table.repeat_interleave(rows // len(blocked), 2, output_size=rows)[:, None, :, None]
         return noise.by_leaf(torch.addcmul(outer * table, inner, 1 - table))
 
@@ -239,8 +238,10 @@ class Pass:
         effort.spend(log_prior.numel())
 
 
-def _log_mass(noise: Tensor, spread: Tensor | None, members: Blocked) -> Tensor | None:
+def _log_ratio(noise: Tensor, spread: Tensor | None) -> Tensor | None:
+    return None if spread is None else log_prior_ratio(noise, spread)
+
+
+def _log_mass(ratio: Tensor | None, members: Blocked) -> Tensor | None:
     """In shape (levels, *batch): the log weight that makes up for widening each level's `members` of the noise."""
-    if spread is None:
-        return None
-    return torch.einsum("ld,d...->l...", noise.new_tensor(members), log_prior_ratio(noise, spread))
+    return None if ratio is None else torch.einsum("ld,d...->l...", uploaded(members, ratio.device, ratio.dtype), ratio)
