@@ -93,7 +93,32 @@ def test_waiting_on_the_device_does_not_grow_with_the_sites():
             pa.expect(chain, f"Z{sites - 1}", given={"X": 1}, blocked=["Z0"], budget=20_000, seed=0, device=PRETEND)
         return mode.waits
 
+    waits(10)  # a device is tried out the first time that it is named
     assert waits(40) == waits(10) > 0
+
+
+def test_the_pretend_device_sees_waits_that_are_not_spelled_out():
+    with PretendDevice() as mode:
+        values = torch.tensor([1.0, -1.0, 2.0], device=PRETEND)
+        values[values > 0].unique()
+        torch.exp(values.view(3, 1), out=torch.empty(3, 1, device=PRETEND))
+    assert (mode.waits, mode.uploads, mode.launches) == (2, 1, [3, 3, 3, 2, 3])
+
+
+def test_constant_shapes_and_bounded_rates_need_no_wait():
+    def waits(count):
+        def model():
+            total = 0.0
+            for site in range(count):
+                share = pyro.sample(f"share{site}", dist.Beta(2.0, 3.0))
+                total = total + pyro.sample(f"count{site}", dist.Poisson(2 * share))
+            pyro.deterministic("Y", total.sqrt())
+
+        with PretendDevice() as mode:
+            pa.expect(model, "Y", budget=20_000, seed=0, device=PRETEND)
+        return mode.waits + mode.uploads
+
+    assert waits(4) >= waits(8) > 0
 
 
 @pytest.mark.parametrize("name", ["cuda:99", "gpu", "meta", np.nan])
