@@ -75,6 +75,9 @@ class Noise:
         noise[self._normal :].mul_(inside / 2**31).add_((1 - inside) / 2)
         return noise
 
+    def median(self, leaf: Node) -> float:
+        return 0.0 if self.starts[leaf] < self._normal else 0.5
+
     def ranked(self, noise: Tensor) -> Tensor:
         """All-normal noise, with its ranked part made uniform in place."""
         torch.special.ndtr(part := noise[self._normal :], out=part).clamp_(2**-24, 1 - 2**-24)

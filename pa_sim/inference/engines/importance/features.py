@@ -4,11 +4,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from pa_sim.inference.engines.lattice import Noise
 from pa_sim.scm.expressions import arrays, ops
-from pa_sim.scm.expressions.graph import REAL, Node, union, walk
+from pa_sim.scm.expressions.graph import REAL, Node, frontier, rewrite, substitute, union, walk
 
+Blocked = NDArray[np.bool_]  # in shape (replicates or 1, levels, dimensions)
 Pilot = Callable[[Sequence[Node]], list[Tensor]]  # the values of some nodes on fresh rows, in shape (1, rows, *unit)
 
 MOST_CANDIDATES, LONGEST_VECTOR = 768, 128  # their Gram matrix then costs about as much as the model itself
@@ -16,9 +19,10 @@ SHORTEST_LAYER = 16  # from this length on, copying some elements of a vector co
 SQUARED_SDS = 4.0  # squares level off here, so that no heavy tail takes over a regression
 
 
-def candidates(roots: Sequence[Node], never_blocked: int, pilot: Pilot) -> list[Node]:
+def candidates(roots: Sequence[Node], noise: Noise, blocked: Blocked, pilot: Pilot) -> list[Node]:
     """The parts of sums, and the squares of those and of whatever a curve takes. Layers stay whole, as vectors."""
     parts, arguments = dict[Node, None](), dict[Node, None]()
+    never_blocked = union(leaf for leaf, at in noise.starts.items() if not blocked[..., at].any())
     cases = roots[0].graph.cases
     # A swept value is a good feature, but a posterior's many parameters act through the sums that they make.
     fixed = union(cases) if sum(leaf.size for leaf in cases) >= SHORTEST_LAYER else 0
@@ -29,7 +33,7 @@ def candidates(roots: Sequence[Node], never_blocked: int, pilot: Pilot) -> list[
                     parts[child] = None
                 if _is_sum(child) != _is_sum(node) and child.size == 1:
                     arguments[child] = None
-    found = [part for node in parts for part in _as_features(node)]
+    found = [part for node in (*_with_typical_parents(roots, noise, blocked), *parts) for part in _as_features(node)]
     sizes = np.cumsum([node.size for node in reversed(found)])
     found = found[len(found) - int((sizes <= MOST_CANDIDATES).sum()) :]
     squared = [arrays.reshape(node, ()) for node in arguments]
@@ -38,6 +42,22 @@ def candidates(roots: Sequence[Node], never_blocked: int, pilot: Pilot) -> list[
         for node, sd, mean in zip(squared, *moments, strict=True):
             found.append(ops.call("minimum", ops.call("square", ops.sub(node, mean)), (SQUARED_SDS * sd) ** 2))
     return found or [ops.cast(arrays.total(roots[0]), REAL)]
+
+
+def _with_typical_parents(roots: Sequence[Node], noise: Noise, blocked: Blocked) -> list[Node]:
+    """For each noise that some level blocks before its site's parents: the site, with those at their typical values."""
+    levels, every, sites = blocked.reshape(-1, noise.dimensions), union(noise.leaves), dict[Node, Node]()
+    for node in walk(roots):
+        for child in node.inputs if _is_sum(node) else ():
+            if not _is_sum(child) and child.size == 1 and (child.mask & every).bit_count() > 1:
+                sites.setdefault(child.graph.leaves(child.mask & every)[-1], child)
+    typical = {leaf: arrays.expand(leaf.graph.constant(noise.median(leaf)), leaf.shape) for leaf in noise.leaves}
+    found = []
+    for own, site in sites.items():
+        if not levels[levels[:, noise.starts[own]]][:, noise.within([site.mask])[0]].all():
+            parents = frontier([site], own.mask)
+            found += substitute([site], dict(zip(parents, rewrite(parents, typical, every), strict=True)))
+    return found
 
 
 def _as_features(node: Node) -> list[Node]:

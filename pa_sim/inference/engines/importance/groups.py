@@ -7,7 +7,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from pa_sim.inference.engines.importance.guesses import Blocked, Guesses
+from pa_sim.inference.engines.importance.features import Blocked
+from pa_sim.inference.engines.importance.guesses import Guesses
 from pa_sim.inference.engines.lattice import Noise
 from pa_sim.inference.levels import Cut
 from pa_sim.inference.shapley import RandomOrders

@@ -10,16 +10,13 @@ from itertools import pairwise
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from pa_sim.abduction import Guess
-from pa_sim.inference.engines.importance.features import Pilot, as_matrix, candidates, has_rest, link_argument
+from pa_sim.inference.engines.importance.features import Blocked, Pilot, as_matrix, candidates, has_rest, link_argument
 from pa_sim.inference.engines.lattice import Noise
 from pa_sim.scm.expressions import arrays, ops
 from pa_sim.scm.expressions.graph import CPU, REAL, Node, union, uploaded
-
-Blocked = NDArray[np.bool_]  # in shape (replicates or 1, levels, dimensions)
 
 LEAST_GAIN = 2e-5  # the share of an index's variance that pays for a feature's time
 CHANCE_GAIN = 3.0  # over the pilot's rows: about one useless feature in ten gains more by chance
@@ -54,7 +51,7 @@ class Guesses:
         links = [link_argument(root) for root in roots]
         self._noise, self._rests = noise, [at for at in (0, 1) if has_rest(roots[at], links[at])]
         links = [ops.cast(link, REAL) for link in links]
-        self._use(candidates(roots, union(n for n, at in noise.starts.items() if not blocked[..., at].any()), pilot))
+        self._use(candidates(roots, noise, blocked, pilot))
         values = pilot([*links, *roots, *self.features])
         self._is_finite = all(bool(feature.sum().isfinite()) for feature in values[4:])
         moments = self._standardiser(values)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from pa_sim.abduction import Guess, Posterior, one_pass, partial_abduction, weigh
 from pa_sim.inference.engines.importance.evaluation import Evaluator
+from pa_sim.inference.engines.importance.features import Blocked
 from pa_sim.inference.engines.importance.groups import Group
-from pa_sim.inference.engines.importance.guesses import Blocked
 from pa_sim.inference.engines.lattice import lattice, log_prior_ratio, outer_size
 from pa_sim.inference.engines.replicates import MANY_CASES, Block, Tally, blocks
 from pa_sim.scm.expressions.graph import Node, union, uploaded
