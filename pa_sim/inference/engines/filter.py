@@ -37,7 +37,6 @@ def stages(cut: Cut) -> list[Node]:
 class Filter(Sampler):
     method = "importance"
     unresolved_text = "at some piece of the evidence, nearly all the weight fell on one particle or on none"
-    first_rows = 32
 
     def __init__(self, cut: Cut, effort: Effort, *, averaging: bool) -> None:
         super().__init__(by_elements(cut), effort, averaging=averaging)

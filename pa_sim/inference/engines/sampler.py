@@ -49,7 +49,7 @@ class Sampler:
 
     method: ClassVar[str]
     unresolved_text: ClassVar[str]
-    first_rows: ClassVar[int]
+    first_rows = 32
 
     def __init__(self, cut: Cut, effort: Effort, *, averaging: bool, held: int = 0) -> None:
         """The leaves in `held` are set by the sampler itself."""
@@ -149,7 +149,8 @@ class RowByRow(Engine):
     def __init__(self, cuts: Sequence[Cut], cases: CaseValues, effort: Effort, kind: type[Sampler]) -> None:
         super().__init__([cut.pruned() for cut in cuts], cases, effort)
         self.samplers = [(kind if cut.weights else Prior)(cut, effort, averaging=True) for cut in self.cuts]
-        self.method, self.unresolved_text, self._first_rows = kind.method, kind.unresolved_text, kind.first_rows
+        self.method, self.unresolved_text = kind.method, kind.unresolved_text
+        self._first_rows = max(each.first_rows for each in (kind, *self.samplers))
         self._weighted = [level for level, cut in enumerate(self.cuts) if cut.weights]
         self._direct = [level for level, cut in enumerate(self.cuts) if not cut.weights]
 

@@ -42,6 +42,7 @@ SPARE_STEPS = 2  # in a row's cost, since the slowest of many rows takes about s
 MOST_ISLAND_WORK = 2**29  # in numbers computed, which take about a second. It grows with a budget above the default
 MOST_REFINEMENT = 40  # times the first plan's cost, so that the pilots of a hopeless query end within seconds
 LEAST_EFFECTIVE_GROUPS = 2 / 3  # as a share. With fewer, the sd of the log evidence is over 1, and a jackknife fails
+FIRST_LATTICE_ROWS = 126  # seven a replicate: fewer hide what a lattice gains, and the next run is planned too large
 PILOT_ROWS = 4  # which give R-hat 32 half chains
 LONG_SWEEPS, SHORT_SWEEPS = 24, 8  # R-hat over the first passes only if a group forgets its past within the second
 MOST_R_HAT = 1.1  # chains are short, so R-hat is often up to 1.05 by chance
@@ -55,12 +56,13 @@ class Tempering(Sampler):
 
     method = "mcmc"
     unresolved_text = "for some blocked values, the particles never reached the evidence"
-    first_rows = 126  # seven in each replicate: fewer hide what a lattice gains, and the next run is planned too large
+    first_rows = 64
 
     def __init__(self, cut: Cut, effort: Effort, *, averaging: bool) -> None:
         own, table = stratified(cut)
         super().__init__(own, effort, averaging=averaging, held=union(table))
         self.cut = replace(own, blocked=cut.blocked)
+        self.first_rows = FIRST_LATTICE_ROWS if cut.mask & cut.blocked else self.first_rows
         self._table = {leaf: values.to(effort.device) for leaf, values in table.items()}
         self._strata = max(map(len, table.values()), default=1)
         planned = min(self.noise.dimensions, MOST_PLANNED_DIMENSIONS)
