@@ -29,7 +29,7 @@ from pa_sim.inference.rewrites.switches import stratified
 from pa_sim.scm.expressions.graph import union, walk
 
 # The first four lines were chosen for the least variance of the log evidence at a given cost, on the known models
-# that need particles. That variance is then under 0.5 on each of them.
+# that need particles. That variance is then under 1 on each of them, and mostly under 0.5.
 KEPT_ESS = 0.7  # the share of guides that stay effective at each step of heat
 ACCEPTANCE, GAIN = 0.35, 4.0  # the share of moves to accept, and how fast the log of their reach follows a miss
 FEWEST_PARTICLES, PARTICLES_PER_DIMENSION = 64, 4  # in a group
