@@ -150,7 +150,7 @@ class RowByRow(Engine):
         super().__init__([cut.pruned() for cut in cuts], cases, effort)
         self.samplers = [(kind if cut.weights else Prior)(cut, effort, averaging=True) for cut in self.cuts]
         self.method, self.unresolved_text = kind.method, kind.unresolved_text
-        self._first_rows = max(each.first_rows for each in (kind, *self.samplers))
+        self._first_rows = max(kind.first_rows, *(each.first_rows for each in self.samplers))
         self._weighted = [level for level, cut in enumerate(self.cuts) if cut.weights]
         self._direct = [level for level, cut in enumerate(self.cuts) if not cut.weights]
 
