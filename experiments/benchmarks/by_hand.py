@@ -37,7 +37,8 @@ class Pass(Messenger):
         else:
             held = self.confounders.get(site["name"])
             site["value"] = site["fn"].expand(self.batch).sample() if held is None else held
-            self.confounders[site["name"]] = site["value"]
+            if site["name"] not in self.case.instruments:
+                self.confounders[site["name"]] = site["value"]
 
 
 def _first(drawn: Pass, count: int, rows: Tensor | slice = slice(None)) -> dict[str, Tensor]:

@@ -4,6 +4,8 @@ Their terms are in held_out.json, each beside its standard error. held_out_terms
 """
 
 import json
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -141,18 +143,22 @@ def voyage() -> None:
     pyro.sample("Y", dist.Gamma(100.0, 100.0 / (2.5 + calm_water + air + sea)))
 
 
+_unsolved = partial(Known, truth=list)
 MODELS = {
-    "lending": ("9 confounders, one a correlated vector; a scorecard", lending, 1.0),
-    "fertiliser": ("9 confounders, one a composition; a dose", fertiliser, 150.0),
-    "referral": ("25 confounders: traits and questionnaire items", referral, 1.0),
-    "dialysis": ("13 confounders; clinical formulas and cut-offs", dialysis, 1.0),
-    "voyage": ("11 confounders of 10 families; a ship's speed", voyage, 13.0),
+    "lending": _unsolved("9 confounders, one a correlated vector; a scorecard", lending, 1.0),
+    "fertiliser": _unsolved("9 confounders, one a composition; a dose", fertiliser, 150.0),
+    "referral": _unsolved("25 confounders: traits and questionnaire items", referral, 1.0),
+    "dialysis": _unsolved("13 confounders; clinical formulas and cut-offs", dialysis, 1.0),
+    "voyage": _unsolved(
+        "8 confounders and 3 instruments; a ship's speed", voyage, 13.0, instruments=("current", "delay", "berth_queue")
+    ),
 }
 
 
 def _known(name: str, given: float, terms: dict[str, list[float]]) -> Known:
     values, errors = np.array(list(terms.values())).T
-    return Known(*MODELS[name], lambda: given - np.cumsum([0, *values]), term_variance=float(np.square(errors).mean()))
+    variance = float(np.square(errors).mean())
+    return replace(MODELS[name], truth=lambda: given - np.cumsum([0, *values]), term_variance=variance)
 
 
 HELD_OUT = {name: _known(name, **stored) for name, stored in json.loads(TERMS.read_text()).items()}

@@ -92,7 +92,7 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.manual_seed(0)
     found = json.loads(TERMS.read_text())
-    found |= {name: terms(Known(*MODELS[name], truth=list), arguments.rounds) for name in arguments.models}
+    found |= {name: terms(MODELS[name], arguments.rounds) for name in arguments.models}
     text = json.dumps(found, indent=2, allow_nan=False)
     # A term and its standard error share a line.
     TERMS.write_text(re.sub(r"\[\s+(\S+)\s+(\S+)\s+\]", r"[\1 \2]", text) + "\n")

@@ -25,6 +25,7 @@ class Known:
     treatment: str = "X"
     outcome: str = "Y"
     term_variance: float = 0.0  # the mean squared standard error of the terms, where they were sampled
+    instruments: tuple[str, ...] = ()  # sites that reach the outcome only through the treatment, and so have no term
 
     @cached_property
     def levels(self) -> Array:
