@@ -30,7 +30,8 @@ from pa_sim.scm.expressions.graph import REAL, Node, Op, Range, Shape, if_all, r
 from pa_sim.scm.expressions.intervals import corners, ranges
 
 MOST_STEPS = 60  # a ceiling only: the iteration stops once it has converged
-FEWEST_INTERPOLATED = 2**13  # fitting a column of a table costs about as much as solving for so many elements
+# Fitting a table costs about as much as solving for so many elements. Constant shapes need one column, which soon pays.
+FEWEST_INTERPOLATED = 2**13, 2**7
 FREE_NOISE = 4.0  # a count whose noise reaches so far each way is taken to have its whole support
 LOG_PI = math.log(math.pi)
 
@@ -306,7 +307,8 @@ def _log_concave(name: str, log_kernel: Callable[..., Tensor], tails: Callable[.
 
     def quantile(z: Tensor, *shapes: Tensor, constants: Sequence[Tensor | None] = (), is_drawn: bool = False) -> Tensor:
         sizes = [part.numel() for part in (z, *shapes)]
-        if not min(sizes) or (z.dtype is torch.float64 and max(sizes) < FEWEST_INTERPOLATED):
+        fewest = FEWEST_INTERPOLATED[bool(constants) and all(each is not None for each in constants)]
+        if not min(sizes) or (z.dtype is torch.float64 and max(sizes) < fewest):
             return solver(*(part.double() for part in (z, *shapes)))[0].to(z.dtype)
         constants = constants or [shape.cpu() if shape.numel() == 1 else None for shape in shapes]
         return interpolated(solver, z, shapes, constants, is_drawn)

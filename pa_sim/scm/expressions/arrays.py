@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from pa_sim.errors import Error
-from pa_sim.scm.expressions.graph import REAL, Inverse, Node, Op, Range, Shape, if_any
+from pa_sim.scm.expressions.graph import REAL, Inverse, Node, Op, Range, Shape, if_any, uploaded
 from pa_sim.scm.expressions.ops import OPERATIONS, pointwise, where
 
 Positions = NDArray[np.int64]
@@ -78,7 +78,7 @@ def take(node: Node, positions: ArrayLike) -> Node:
     def function(value: Tensor) -> Tensor:
         if places.size == 1:
             return _flat(value)[int(places.item())].reshape((*value.shape[:2], *places.shape))
-        chosen = _flat(value).index_select(0, index.to(value.device))
+        chosen = _flat(value).index_select(0, uploaded(index, value.device))
         return chosen.movedim(0, 2).reshape(*value.shape[:2], *places.shape)
 
     op = _mover("take", function, key=places.tobytes(), simplify=_taken_sooner)

@@ -12,7 +12,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from pa_sim.scm.expressions.graph import CPU, REAL, Node, Op, Range, frontier, runner, union, walk
+from pa_sim.scm.expressions.graph import CPU, REAL, Node, Op, Range, frontier, runner, union, uploaded, walk
 from pa_sim.scm.expressions.program import Values
 
 # Noise beyond this many standard deviations has a chance of 1e-15, which no run can tell from none.
@@ -44,9 +44,9 @@ def ranges(
 
     for node in walk(roots, is_found):
         if node.value is not None:
-            own = (value := node.value.to(device), value)
+            own = (value := uploaded(node.value, device), value)
         elif node in graph.cases:
-            low, high = (end[None, None].to(device) for end in graph.span(node))
+            low, high = (uploaded(end[None, None], device) for end in graph.span(node))
             own = low, high
         else:
             inputs = [found[child] for child in node.inputs]

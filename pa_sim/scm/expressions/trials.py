@@ -32,12 +32,13 @@ def trial_noise(roots: Iterable[Node], rows: int, spread: float = 1.0) -> dict[N
 def on_trial(node: Node, rows: int, spread: float = 1.0) -> Tensor:
     """The values of `node` at the trial noise.
 
-    Draws are most of the cost, and the levels and strata of a query have most of them in common, so those are kept.
+    The levels and strata of a query ask for the same values, and share most of their draws, so both are kept.
     """
     kept: dict[Node, Tensor] = node.graph.findings.setdefault((on_trial, node.mask, rows, spread), {})
-    known, cases = trial_noise([node], rows, spread) | kept, union(node.graph.cases)
-    draws = [part for part in walk([node], known.__contains__) if part.op.name == "quantile" and not part.mask & cases]
-    draws = draws if rows * sum(draw.size for draw in (*kept, *draws)) <= MOST_KEPT_NUMBERS else []
-    value, *drawn = evaluate([node, *draws], known, CPU)
-    kept.update(zip(draws, drawn, strict=True))
-    return value
+    if node in kept:
+        return kept[node]
+    draws = [part for part in walk([node], kept.__contains__) if part.op.name == "quantile"]
+    nodes = [node, *draws] if rows * sum(part.size for part in (*kept, node, *draws)) <= MOST_KEPT_NUMBERS else []
+    values, cases = evaluate([*nodes, node], trial_noise([node], rows, spread) | kept, CPU), union(node.graph.cases)
+    kept |= {part: value for part, value in zip(nodes, values, strict=False) if not part.mask & cases}
+    return values[-1]
