@@ -14,7 +14,7 @@ import torch
 from pa_sim.inference.levels import Cut
 from pa_sim.inference.rewrites.conjugate import conditioned
 from pa_sim.scm.conditioning.inversion import count_at
-from pa_sim.scm.distributions.counts import BERNOULLI
+from pa_sim.scm.conditioning.pieces import picked
 from pa_sim.scm.distributions.families import family_of
 from pa_sim.scm.expressions import arrays, ops
 from pa_sim.scm.expressions.graph import CPU, Node, substitute, union, walk
@@ -61,7 +61,13 @@ def fixed(cut: Cut, draws: Sequence[Node], values: Sequence[Node]) -> Cut:
 
 
 def strata(cut: Cut) -> list[Cut]:
-    counts, constant = switches(cut), cut.fault.graph.constant
+    """Levels that differ only in what they block, and have the same switches, share the work."""
+    shared = cut.fault.graph.once(_strata, replace(cut, blocked=0), tuple(switches(cut).items()))
+    return [replace(part, blocked=cut.blocked) for part in shared]
+
+
+def _strata(cut: Cut, pairs: Sequence[tuple[Node, int]]) -> list[Cut]:
+    counts, constant = dict(pairs), cut.fault.graph.constant
     return [fixed(cut, list(counts), [constant(float(value)) for value in state]) for state in states_of(counts)]
 
 
@@ -105,15 +111,13 @@ def summed(cut: Cut, *, averaging: bool) -> Cut | None:
         return None
     whole = parts[0]
     for other in parts[1:]:
-        is_possible = ops.call("gt", other.log_weight, -math.inf)
-        odds = ops.where(is_possible, ops.sub(other.log_weight, whole.log_weight), -math.inf)
-        picked = ops.call("gt", BERNOULLI.draw(odds.graph.leaf("stratum", str(odds.index)), odds), 0.0)
-        share, pairs = ops.call("sigmoid", odds), list(zip(other.outputs, whole.outputs, strict=True))
-        outputs = [ops.where(picked, new, old) for new, old in pairs]
+        odds, is_other = picked(other.log_weight, whole.log_weight, "stratum")
+        pairs = list(zip(other.outputs, whole.outputs, strict=True))
+        outputs = [ops.where(is_other, new, old) for new, old in pairs]
         if averaging:
-            parts_of_mean = zip((share, ops.call("sigmoid", ops.call("neg", odds))), pairs[0], strict=True)
-            outputs = [ops.add(*(ops.where(ops.call("gt", p, 0.0), ops.mul(p, y), 0.0) for p, y in parts_of_mean))]
-        fault = ops.call("maximum", whole.fault, ops.where(is_possible, other.fault, 0.0))
+            shares = zip((ops.call("sigmoid", side) for side in (odds, ops.call("neg", odds))), pairs[0], strict=True)
+            outputs = [ops.add(*(ops.where(ops.call("gt", p, 0.0), ops.mul(p, y), 0.0) for p, y in shares))]
+        fault = ops.call("maximum", whole.fault, ops.where(ops.call("gt", odds, -math.inf), other.fault, 0.0))
         weight = ops.call("logaddexp", whole.log_weight, other.log_weight)
         whole = replace(whole, weights=(weight,), outputs=tuple(outputs), fault=fault)
     return whole

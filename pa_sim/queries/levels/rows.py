@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import starmap
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from pa_sim.inference import Answer, Effort, Goal, Level
 from pa_sim.inference.levels import unforced
-from pa_sim.scm.conditioning.integrand import CHECKED_UNITS, FORWARD_SLACK, Integrand, build_integrand
+from pa_sim.scm.conditioning.integrand import CHECKED_UNITS, FORWARD_SLACK, build_integrand, forward_miss
 from pa_sim.scm.expressions import arrays, ops
 from pa_sim.scm.expressions.graph import CPU, REAL, Node, union, walk
 from pa_sim.scm.expressions.program import Program
@@ -27,7 +28,8 @@ class _Formula:
         graph, integrand = question.scm.graph, unforced(build_integrand(question))
         outcome = arrays.reshape(ops.cast(integrand.outputs[0], REAL), ())
         roots = [outcome, ops.add(outcome, integrand.log_weight), integrand.fault]
-        miss = _miss(integrand, question)
+        points = [(value, e) for name, value in integrand.forward if isinstance(e := question.given[name], Node)]
+        miss = arrays.concatenate([graph.constant(0.0), *starmap(forward_miss, points)])
         self.is_closed = not union(roots) & ~union(question.cases)
         # A numerical inverse was judged to be the only one on these very rows.
         is_examined = any(node.op.name == "crossing" for node in walk([*roots, miss]))
@@ -53,16 +55,6 @@ class _Formula:
                 return None
             values[start : start + step] = value
         return values
-
-
-def _miss(integrand: Integrand, question: Question) -> Node:
-    """How far each mechanism, run on the noise that was solved for, falls from its point evidence."""
-    pairs = [(value, e) for name, value in integrand.forward if isinstance(e := question.given[name], Node)]
-    if not pairs:
-        return question.scm.graph.constant(0.0)
-    values = arrays.concatenate([ops.cast(value, REAL) for value, _ in pairs])
-    evidence = arrays.concatenate([arrays.expand(ops.cast(e, REAL), value.shape) for value, e in pairs])
-    return ops.div(ops.call("abs", ops.sub(values, evidence)), ops.add(ops.call("abs", values), 1.0))
 
 
 _FORMULAS = Kept[_Formula]()

@@ -138,14 +138,17 @@ def _known_within(value: Node, interval: Interval) -> Node:
     return value.graph.apply(Op("within", key=held, atoms=if_any, bounds=bounds), [value], value.shape, value.dtype)
 
 
+def forward_miss(value: Node, evidence: Evidence) -> Node:
+    """How far a mechanism, run on the noise that was solved for, falls from its evidence."""
+    low, high = (evidence.low, evidence.high) if isinstance(evidence, Interval) else (evidence, evidence)
+    return ops.div(ops.call("maximum", ops.sub(low, value), ops.sub(value, high)), ops.add(ops.call("abs", value), 1.0))
+
+
 def _check_forward(solved: Mapping[Site, tuple[Node, Node]], question: Question) -> None:
-    """Run each mechanism on the noise that was solved for, and refuse one that does not give its evidence back."""
+    """Refuse a mechanism that does not give its evidence back."""
     roots = []
     for site, (value, weight) in solved.items():
-        evidence = question.given[site.name]
-        ends = (evidence.low, evidence.high) if isinstance(evidence, Interval) else (evidence, evidence)
-        distance = ops.call("maximum", ops.sub(ends[0], value), ops.sub(value, ends[1]))
-        roots += [ops.div(distance, ops.add(ops.call("abs", value), 1.0)), ops.cast(weight, REAL)]
+        roots += [forward_miss(value, question.given[site.name]), ops.cast(weight, REAL)]
     values = evaluate(roots, trial_noise(roots, CHECKED_UNITS), CPU) if roots else []
     for site, miss, log_weight in zip(solved, values[::2], values[1::2], strict=True):
         misses = miss.reshape(len(miss), -1).amax(1) > FORWARD_SLACK

@@ -74,14 +74,16 @@ def merged(solutions: Sequence[Solution], shape: Shape, site: str) -> Solution:
         ]
     whole = possible[0]
     for other in possible[1:]:
-        graph = whole.log_weight.graph
-        odds = ops.where(
-            ops.call("gt", other.log_weight, -math.inf), ops.sub(other.log_weight, whole.log_weight), -math.inf
-        )
-        noise = graph.leaf(f"piece {odds.index}", site, shape)
-        is_other = ops.call("gt", BERNOULLI.draw(noise, arrays.expand(odds, shape)), 0.0)
+        _, is_other = picked(other.log_weight, whole.log_weight, site, shape)
         moved = list({**whole.moves, **other.moves})
         images = zip(moved, substitute(moved, other.moves), substitute(moved, whole.moves), strict=True)
         moves = {old: ops.where(is_other, new, otherwise) for old, new, otherwise in images}
         whole = Solution(ops.call("logaddexp", whole.log_weight, other.log_weight), moves, whole.log_jacobian)
     return whole
+
+
+def picked(log_weight: Node, rest: Node, name: str, shape: Shape = ()) -> tuple[Node, Node]:
+    """The log odds of one weight against the `rest`, and whether new noise picks it."""
+    odds = ops.where(ops.call("gt", log_weight, -math.inf), ops.sub(log_weight, rest), -math.inf)
+    noise = odds.graph.leaf(f"piece {odds.index}", name, shape)
+    return odds, ops.call("gt", BERNOULLI.draw(noise, arrays.expand(odds, shape)), 0.0)

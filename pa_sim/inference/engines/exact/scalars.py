@@ -1,13 +1,13 @@
 """Expressions over vectors of finite noise, rewritten over their elements."""
 
 from collections.abc import Iterator, Sequence
-from functools import reduce
 from itertools import islice
 
 import numpy as np
 import torch
 
 from pa_sim.inference.engines.exact.tables import Grid, NotFinite
+from pa_sim.scm.conditioning.elements import from_elements, picked_out
 from pa_sim.scm.distributions.families import Family, family_of
 from pa_sim.scm.expressions import arrays, ops
 from pa_sim.scm.expressions.graph import Node, rebuilt, runner, walk
@@ -30,10 +30,7 @@ def elementwise(roots: Sequence[Node], noise: Sequence[Node]) -> list[Node]:
     parts: dict[Node, Grid] = {}
 
     def elements(node: Node) -> Grid:
-        if node in parts:
-            return parts[node]
-        joined = whole.get(node, node)
-        return np.array([arrays.take(joined, at) for at in range(node.size)], dtype=object).reshape(node.shape)
+        return parts[node] if node in parts else np.array(picked_out(whole.get(node, node))).reshape(node.shape)
 
     for node in walk(roots, lambda node: not node.inputs or not node.mask):
         is_due = len(node.inputs) > FEW_PIECES or any(child.shape and child in parts for child in node.inputs)
@@ -53,12 +50,8 @@ def _joined(elements: Grid) -> Node:
 
 def _parted(node: Node, inputs: Iterator[Grid]) -> list[Node] | None:
     """The elements of `node` from those of its inputs, if its operation is of a kind that allows it."""
-    if (positions := arrays.positions_of(node)) is not None:
-        moved = np.concatenate([elements.ravel() for elements in inputs])[positions]
-        return [ops.cast(element, node.dtype) for element in moved]
-    if node.op.style == "pointwise":
-        spread = [np.broadcast_to(elements, node.shape).flat for elements in inputs]
-        return [node.graph.apply(node.op, operands, (), node.dtype) for operands in zip(*spread, strict=True)]
+    if found := from_elements(node, (list(elements.flat) for elements in inputs)):
+        return found
     if isinstance(node.op.key, Family):  # a parameter may have an axis of its own, such as the categories
         given = list(inputs)
         cuts = ([_joined(elements[(*at, ...)]) for elements in given] for at in np.ndindex(node.shape))
@@ -67,9 +60,6 @@ def _parted(node: Node, inputs: Iterator[Grid]) -> list[Node] | None:
         places = zip(*(elements.flat for elements in islice(inputs, 1, None)), strict=True)
         rows = (arrays.lookup(node.inputs[0], place) for place in places)
         return [arrays.take(row, at) for row in rows for at in range(row.size)]
-    if node.op.name in ("total", "every"):
-        op = ops.OPERATIONS["add" if node.op.name == "total" else "and"]
-        return [reduce(lambda left, right: ops.pointwise(op, left, right, dtype=node.dtype), next(inputs).flat)]
     varying = [position for position, child in enumerate(node.inputs) if child.value is None]
     if len(varying) == 1 and (node.op.linear == "each" or (node.op.linear == "all" and len(node.inputs) == 1)):
         return _linear(node, node.inputs[varying[0]], list(inputs)[varying[0]].ravel())
