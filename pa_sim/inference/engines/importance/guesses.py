@@ -25,7 +25,7 @@ DEEPEST_LOG_WEIGHT = 12.0  # below the largest, at which a weight may as well be
 PRIOR_ROWS = 0.1  # a ridge in sds of the indices, so that an index with few values gets a line and no wild curve
 BEND = 2.0  # in sds of an index. Curves that straighten beyond it left a third of the remainder that cubics did
 MOST_ZEROS = 0.01  # of the weights: with more, g may jump in ways that no smooth guess follows
-STRAINED, MOST_STRAIN = 2.5, 200.0  # in sds, where curves begin to miss; and a cap for heavy tails
+FAR_OUT, MOST_EXTREMITY = 2.5, 200.0  # in sds, where curves begin to miss; and a cap for heavy tails
 REACH, FALL = 1.25, 4.0  # how far beyond the pilot the curves are trusted: in multiples of its range, and in log g
 SCORING_STEPS = 4  # of Fisher's, after which the fit no longer moves
 # Where log g falls by more than this for each sd of the free part of its index, a rare draw makes up all of g, and
@@ -67,10 +67,10 @@ class Guesses:
         of_weight, of_mean = self._bases(self._indices(features, slopes).clamp_(*self._reach))
         return Guess(_combined(of_mean, self._mean), _combined(of_weight, self._log_evidence).clamp_(min=self._least))
 
-    def strain(self, features: Sequence[Tensor], slopes: Tensor) -> Tensor:
+    def extremity(self, features: Sequence[Tensor], slopes: Tensor) -> Tensor:
         """For each row, roughly how far its remainder may exceed a usual one. That is 0 unless an index is far out."""
         squares = self._indices(features, slopes).square_().amax((0, 1, 2)).nan_to_num_(0.0)
-        return squares.div_(STRAINED**2).pow_(3).clamp_(max=MOST_STRAIN)
+        return squares.div_(FAR_OUT**2).pow_(3).clamp_(max=MOST_EXTREMITY)
 
     def slopes(self, blocked: Blocked, like: Tensor) -> Tensor:
         """In shape (replicates or 1, indices, levels, features + 1): each level's least squares fit, and its constant.

@@ -135,7 +135,7 @@ class Pass:
         shifts = block.points.unflatten(0, (GROUPS, -1)).transpose(0, 1)
         outer, log_chance = noise.at(shifts[:, 0], block.spread, evaluator.real), None
         if self._slopes:
-            outer, log_chance = self._strained(block)
+            outer, log_chance = self._oversampled(block)
         points = shifts[:, :, None] + lattice(draws, noise.dimensions, device)[:, None, :, None, None]
         spreads = spreads if spreads is None or block.spread is None else spreads * (block.spread / self.spread)
         inner = noise.at(points.flatten(1, 2), spreads, evaluator.real)
@@ -159,20 +159,20 @@ class Pass:
                     blocked[:, some],
                 )
 
-    def _strained(self, block: Block) -> tuple[Tensor, Tensor]:
-        """Blocked noise that favours rows where the guesses are strained, and the log weight that makes up for that.
+    def _oversampled(self, block: Block) -> tuple[Tensor, Tensor]:
+        """Blocked noise that favours rows where the guesses extrapolate, and the log weight that makes up for that.
 
         Much of the remainder lies in about one row in a thousand, which a few plain rows would never show.
         """
         evaluator, noise, effort, rows = self.evaluator, self.evaluator.noise, self.evaluator.effort, block.shape[1]
         values = noise.at(effort.shifts(noise.dimensions, 1, rows * CANDIDATES), None, evaluator.real)
-        judges = 1 if evaluator.cases.group else block.shape[0]  # posterior draws are strained in the same rows
+        judges = 1 if evaluator.cases.group else block.shape[0]  # posterior draws are extreme in the same rows
         known = noise.by_leaf(values) | {leaf: each[:judges] for leaf, each in block.known.items()}
         scores = evaluator.zero + 1
         for group, slopes in self._slopes.items():
             assert group.guesses is not None
             features = evaluator.program(*group.guesses.features)(known, effort.device)
-            scores = scores + group.guesses.strain(features, slopes[block.replicates] if len(slopes) > 1 else slopes)
+            scores = scores + group.guesses.extremity(features, slopes[block.replicates] if len(slopes) > 1 else slopes)
         sums = (scores := scores.expand(rows * CANDIDATES).reshape(rows, CANDIDATES)).cumsum(1)
         chosen = (sums < effort.uniform(rows, 1) * sums[:, -1:]).sum(1, keepdim=True).clamp_(max=CANDIDATES - 1)
         effort.spend(judges * rows * CANDIDATES)
