@@ -106,6 +106,22 @@ def test_no_seed_gets_a_wild_guess():
     assert max(errors) < 3 * min(errors)
 
 
+def test_a_guess_stays_tame_where_a_feature_has_a_long_tail():
+    """The square of A stands in for B in some levels, though the model caps B."""
+
+    def model():
+        a = pyro.sample("A", dist.Normal(0.0, 1.0))
+        b = pyro.sample("B", dist.Gamma(a * a + 0.01, 1.0)).clamp(max=4)
+        c = pyro.sample("C", dist.Normal(b, 1.0)).tanh()
+        d = pyro.sample("D", dist.Gamma(2.0, 2.0))
+        x = pyro.sample("X", dist.Bernoulli(logits=0.3 * (a + b + c + d)))
+        pyro.sample("Y", dist.Normal(torch.tanh(a + b + c * d) + x, 1.0))
+
+    for seed in range(3):
+        result = pa.spurious(model, "X", "Y", 1, order="shapley", budget=2**22, seed=seed)
+        assert result.to_frame()["se"].max() < 5e-4  # what as many plain draws give for the mean of Y
+
+
 def test_an_outcome_that_float32_would_lose():
     estimate = pa.expect(lambda: five_sources(1e8), "Y", given={"X": 1}, blocked=["Z0", "Z1"], seed=0)
     assert estimate.se < 1e-3

@@ -26,7 +26,7 @@ PRIOR_ROWS = 0.1  # a ridge in sds of the indices, so that an index with few val
 BEND = 2.0  # in sds of an index. Curves that straighten beyond it left a third of the remainder that cubics did
 MOST_ZEROS = 0.01  # of the weights: with more, g may jump in ways that no smooth guess follows
 FAR_OUT, MOST_EXTREMITY = 2.5, 200.0  # in sds, where curves begin to miss; and a cap for heavy tails
-REACH, FALL = 1.25, 4.0  # how far beyond the pilot the curves are trusted: in multiples of its range, and in log g
+REACH, FALL = 1.25, 4.0  # how far beyond a level's pilot its curves are trusted: in times its range, and in log g
 SCORING_STEPS = 4  # of Fisher's, after which the fit no longer moves
 # Where log g falls by more than this for each sd of the free part of its index, a rare draw makes up all of g, and
 # w / g' would have heavy tails. So g' stops falling there, and leaves those rows to the nested draws.
@@ -65,7 +65,8 @@ class Guesses:
     def __call__(self, features: Sequence[Tensor], slopes: Tensor) -> Guess:
         """In shape (levels, cases or 1, rows), from the values of `features` and the `slopes` of those rows."""
         of_weight, of_mean = self._bases(self._indices(features, slopes).clamp_(*self._reach))
-        return Guess(_combined(of_mean, self._mean), _combined(of_weight, self._log_evidence).clamp_(min=self._least))
+        mean, log_evidence = _combined(of_mean, self._mean), _combined(of_weight, self._log_evidence)
+        return Guess(mean.clamp_(*self._outcomes), log_evidence.clamp_(min=self._least))
 
     def extremity(self, features: Sequence[Tensor], slopes: Tensor) -> Tensor:
         """For each row, roughly how far its remainder may exceed a usual one. That is 0 unless an index is far out."""
@@ -174,7 +175,7 @@ class Guesses:
         rows = values[4].shape[1] // len(slopes) * len(slopes)
         _, _, log_weight, outcome, *features = (value[:, :rows] for value in values)
         indices = self._indices(features, slopes)[:, :, 0].nan_to_num_(0.0, 0.0, 0.0)
-        self._reach = [end[:, None, None, None] * REACH for end in indices.flatten(1).aminmax(dim=1)]
+        self._reach = [end[..., None, None] * REACH for end in indices.aminmax(dim=2)]
         basis, of_mean = (torch.stack([torch.ones_like(each[0]), *each], 1) for each in self._bases(indices))
         fit, free_sd = _least_squares(basis, log_weight.clamp(min=self._floor)), (1 - indices[0].var(1)).clamp(0).sqrt()
         derivatives = torch.stack([basis[:, 0], 2 * basis[:, 1], basis[:, 1] / basis[:, 3]], 1)
@@ -194,6 +195,7 @@ class Guesses:
         evenness = (ratio.mean(1).square() / ratio.square().mean(1)).nan_to_num(0.0).min()
         self.evenness = float(evenness * ((log_weight == -math.inf).float().mean() < MOST_ZEROS))
         mean, self._least = _least_squares(of_mean, outcome.where(ratio > 0, 0.0), ratio), least[..., None]
+        self._outcomes = outcome.where(outcome.isfinite(), 0.0).aminmax()
         self._log_evidence, self._mean = (part.T[..., None, None] for part in (fit, mean))
 
 
