@@ -1,19 +1,19 @@
 """The default estimator against DoubleML with LightGBM, fitted once for each level, and its growth with rows.
 
 pip install doubleml lightgbm
-python -m experiments.benchmarks.estimation [--rows 5000 500000] [--replicates N] [--trees small]
-python -m experiments.benchmarks.estimation --only scaling | terms | sensitivity
+python -m experiments.benchmarks.estimation [--only race terms sensitivity scaling]
+    [--rows 5000 500000] [--replicates N] [--designs smooth stepped] [--trees small default]
 
-Both sides get the same tables and one thread, and times are CPU times.
-"Error" is the root mean square, over terms and tables, of the distance from the
-truth. Most of that is sampling noise that no method can avoid, so "excess" is the distance from the oracle: the
-doubly robust estimate on the same table, made with the true regressions.
+By default it runs all but `scaling`, in about five minutes. Both sides get the same tables and one thread, and times
+are CPU times. "Error" is the root mean square, over terms and tables, of the distance from the truth. Most of that is
+sampling noise that no method can avoid, so "excess" is the distance from the oracle: the doubly robust estimate on the
+same table, made with the true regressions.
 """
 
 import argparse
 import tracemalloc
 import warnings
-from functools import partial
+from functools import cache, partial
 from itertools import product
 
 import numpy as np
@@ -67,6 +67,7 @@ def regressions(design, blocked, points):
     return chance / len(others), joint / chance
 
 
+@cache
 def true_terms(design):
     _, chance, mean = design(*normal_points(3, 2**21))
     partly = [regressions(design, normal_points(count, 2**14), 2**12)[1].mean() for count in (1, 2)]
@@ -174,22 +175,21 @@ def sensitivity():
 
 def main():
     designs = {design.__name__: design for design in (smooth, stepped)}
-    others = {measure.__name__: measure for measure in (scaling, terms, sensitivity)}
+    others = {measure.__name__: measure for measure in (terms, sensitivity, scaling)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "--rows", type=int, nargs="+", default=[5_000], help="500000 takes minutes for each rival and design"
-    )
-    parser.add_argument("--designs", nargs="+", choices=designs, default=list(designs))
-    parser.add_argument("--trees", nargs="+", choices=LIGHTGBM, default=list(LIGHTGBM))
+    parser.add_argument("--rows", type=int, nargs="+", default=[5_000, 500_000])
+    parser.add_argument("--designs", nargs="+", choices=designs, default=["smooth"])
+    parser.add_argument("--trees", nargs="+", choices=LIGHTGBM, default=["small"], help="small trees are the faster")
     parser.add_argument("--replicates", type=int, help="the default is 20 small tables, or 5 large ones")
-    parser.add_argument("--only", choices=others, help="measure this in place of the race")
+    parser.add_argument("--only", nargs="+", choices=["race", *others], default=["race", "terms", "sensitivity"])
     arguments = parser.parse_args()
     rivals = {f"DoubleML, {name} trees": partial(doubleml, n_jobs=1, **LIGHTGBM[name]) for name in arguments.trees}
     with threadpool_limits(1):
-        if arguments.only:
-            return others[arguments.only]()
-        for rows, name in product(arguments.rows, arguments.designs):
+        for rows, name in product(arguments.rows, arguments.designs) if "race" in arguments.only else ():
             race(designs[name], rows, arguments.replicates or (20 if rows < 100_000 else 5), {"pa_sim": ours, **rivals})
+        for name in filter(arguments.only.__contains__, others):
+            print()
+            others[name]()
 
 
 if __name__ == "__main__":

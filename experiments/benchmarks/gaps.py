@@ -3,6 +3,7 @@
 pip install statsmodels PyALE
 python -m experiments.benchmarks.gaps [bootstrap] [ale] [scaling]
 
+By default it runs the first two, in about two minutes.
 The chicago row needs chicago.csv, from the R package oaxaca, in the folder that PA_SIM_DATA names.
 """
 
@@ -86,7 +87,7 @@ def ale():
         model = SimpleNamespace(predict=lambda x: curved(x).to_numpy())
         if kind != "formula":
             model = HistGradientBoostingRegressor(max_iter=50, random_state=0).fit(table[names], table["y"])
-        ours, theirs = (seconds(partial(run, model, table[names], interactions), 2.0) for run in (own, rival))
+        ours, theirs = (seconds(partial(run, model, table[names], interactions)) for run in (own, rival))
         case = f"{kind} | {rows:,} x {count} | {'main' if interactions == 1 else 'main and pairs'}"
         print(f"| {case} | {ours:.3g} s | {theirs:.3g} s | {theirs / ours:.1f}x |", flush=True)
 
@@ -108,12 +109,12 @@ def scaling():
         print(f"| {name} | " + " | ".join(f"{s:.2g} s" for s in times) + " |", flush=True)
 
 
-def main(chosen=()):
+def main(chosen):
     for part in (bootstrap, ale, scaling):
-        if not chosen or part.__name__ in chosen:
+        if part.__name__ in chosen:
             part()
             print()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(sys.argv[1:] or ["bootstrap", "ale"])
