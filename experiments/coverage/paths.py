@@ -1,6 +1,6 @@
 """How often the 95% intervals of direct, indirect and front-door effects hold the truth, and those from clusters.
 
-python -m experiments.coverage.paths [DESIGN ...] [--tables 600] [--seed 2000]
+python -m experiments.coverage.paths [DESIGN ...] [--tables 500] [--seed 2000]
 
 Each design is a function of its noise and of any values that are set, so its truths are means of counterfactuals.
 """
@@ -46,11 +46,20 @@ def dose(noise, x=None, m=None, wave=0.0):
 
 
 def saturating(noise, x=None, m=None):
-    """A skewed dose whose effects level off. Nothing was tuned on it."""
+    """A skewed dose whose effects level off."""
     z, w = noise[0], 1.0 * (noise[1] > 0)
     x = np.exp(0.25 * z + 0.2 * w + 0.6 * noise[2]) - 0.7 if x is None else x
     m = np.log(x + 1) + 0.4 * z + 0.8 * noise[3] if m is None else m
     y = 3 * (x + 0.7) / (x + 1.5) + np.tanh(z) + w * (1 + m / 2) + m + noise[4]
+    return {"Z": z, "W": w, "X": x, "M": m, "Y": y}
+
+
+def bounded(noise, x=None, m=None):
+    """A dose within limits, which works once it passes a soft threshold. Nothing was tuned on it."""
+    z, w = noise[0], np.abs(noise[1])
+    x = 2.4 * ndtr(0.4 * z - 0.3 * w + 0.9 * noise[2]) - 0.5 if x is None else x
+    m = np.sqrt(x + 1) + 0.3 * z * w + 0.7 * noise[3] if m is None else m
+    y = 1.5 * expit(4 * x - 2) + 0.5 * z + np.sqrt(w) + m * (0.8 + 0.2 * x) + noise[4]
     return {"Z": z, "W": w, "X": x, "M": m, "Y": y}
 
 
@@ -98,6 +107,7 @@ DESIGNS = {
     "dose": (dose, None),
     "dose-wave": (partial(dose, wave=0.3), None),
     "dose-saturating": (saturating, None),
+    "dose-bounded": (bounded, None),
     "clusters": (curved, 50),
     "door": (door, None),
     "door-binary": (partial(door, kind="events"), None),
@@ -108,7 +118,7 @@ DESIGNS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("designs", nargs="*", metavar="DESIGN", help=", ".join(DESIGNS))
-    parser.add_argument("--tables", type=int, default=600)
+    parser.add_argument("--tables", type=int, default=500)
     parser.add_argument("--seed", type=int, default=2000, help="the first table's; lower ones were used in tuning")
     options = parser.parse_args()
     for name in options.designs or DESIGNS:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy.spatial.distance import cdist
 
 from pa_sim.errors import Error
-from pa_sim.learners.covariates import Box, Covariate, Points, scales
+from pa_sim.learners.covariates import Box, Covariate, Points
 from pa_sim.learners.curves import Indices, tensor_product
 from pa_sim.terms import Array
 
@@ -97,7 +97,8 @@ class Shell:
         """Slopes and boxes are barely shrunk, and each further covariate or bend starts five times smaller."""
         if len(self.covariates) == 1 and self.low == 0:
             return 1.0 if self.size == 1 else 0.3
-        return 0.2 ** (len(self.covariates) + 1)
+        beyond_parabola = len(self.covariates) == 1 and self.low == 2
+        return 0.2 ** (len(self.covariates) + 1 + beyond_parabola)
 
     def __call__(self, points: Points) -> Array:
         factors = [points.functions(covariate, self.high) for covariate in self.covariates]
@@ -109,15 +110,6 @@ class Shell:
         """The shell around this one, unless the covariates have no more functions."""
         wider = [width for width in WIDTHS[len(self.covariates)] if width > self.high]
         return shell if wider and (shell := Shell(self.covariates, self.high, wider[0])).size else None
-
-
-@dataclass(frozen=True)
-class SmoothShell(Shell):
-    """Bends of one covariate whose prior scales fall twice as fast as usual, as those of a dose's effect tend to."""
-
-    def __call__(self, points: Points) -> Array:
-        falling = scales(self.high)[self.low : self.low + self.size]
-        return np.asarray(super().__call__(points) * (falling / falling[0])[:, None])
 
 
 @dataclass(frozen=True, eq=False)
@@ -254,7 +246,7 @@ def first_basis(covariates: Sequence[Covariate], points: Points, focus: Covariat
     singles, pairs = [(covariate,) for covariate in covariates], list(combinations(covariates, 2))
     if focus is not None:
         # A strong parabola is no sign of finer bends, which would widen the intervals if they shared its variance.
-        blocks += [Shell((focus,), 1, 2), SmoothShell((focus,), 2, 9), *focus_products(focus, covariates)]
+        blocks += [Shell((focus,), 1, 2), Shell((focus,), 2, 9), *focus_products(focus, covariates)]
         singles.remove((focus,))
         pairs = [pair for pair in pairs if focus not in pair]
     room = untested_features(points)
