@@ -38,7 +38,7 @@ def order(text: str) -> Any:
     return text if text == "shapley" else [[name.strip() for name in group.split("+")] for group in names(text)]
 
 
-def add_order(parser: argparse.ArgumentParser) -> None:
+def add_order(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--order", type=order, help="the order of the terms, such as Z2,Z1 or Z1+Z2,Z3, or shapley")
 
 

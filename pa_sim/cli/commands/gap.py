@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     nonlinear = parser.add_argument_group("the nonlinear method, which also takes --learner and --sensitivity")
     nonlinear.add_argument("--components", help="shared (the default), fanova, ale or uniform")
     nonlinear.add_argument("--interactions", type=int, metavar="N", help="the size of the largest subsets")
-    add_order(nonlinear)  # type: ignore[arg-type]
+    add_order(nonlinear)
 
 
 def run(arguments: argparse.Namespace) -> None:
