@@ -91,5 +91,5 @@ def as_matrix(features: Sequence[Tensor]) -> Tensor:
 
 
 def _is_sum(node: Node) -> bool:
-    varying = sum(bool(child.mask) for child in node.inputs)
-    return node.op.linear == "all" or (node.op.linear is not None and varying == 1)
+    varying = [at for at, child in enumerate(node.inputs) if child.mask]
+    return {"all": True, "each": len(varying) == 1, "first": varying == [0]}.get(node.op.linear or "", False)
