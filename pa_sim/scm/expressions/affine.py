@@ -15,11 +15,14 @@ Matrix = NDArray[np.float64]
 MOST_COLUMNS = 2_000  # a dense matrix over more noise costs more than its rewrites save
 
 
-def is_affine(node: Node) -> bool:
+def is_sum(node: Node) -> bool:
+    """Whether the node is a sum of its inputs that vary, with constant coefficients."""
     linear, varying = node.op.linear, [bool(child.mask) for child in node.inputs]
-    if not (node.flow and node.dtype.is_floating_point):
-        return False
     return linear == "all" or (sum(varying) == 1 and (linear == "each" or (linear == "first" and varying[0])))
+
+
+def is_affine(node: Node) -> bool:
+    return bool(node.flow) and node.dtype.is_floating_point and is_sum(node)
 
 
 def straight_masks(roots: Sequence[Node]) -> dict[Node, int]:

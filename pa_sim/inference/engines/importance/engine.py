@@ -12,7 +12,7 @@ from pa_sim.diagnostics import deferred_pareto_k
 from pa_sim.inference.effort import CPU_UNITS, Effort
 from pa_sim.inference.engines.importance.evaluation import Evaluator
 from pa_sim.inference.engines.importance.groups import Levels
-from pa_sim.inference.engines.importance.guesses import Guesses
+from pa_sim.inference.engines.importance.guesses import Floor, Guesses
 from pa_sim.inference.engines.importance.passes import CANDIDATES, GROUPS, Pass
 from pa_sim.inference.engines.lattice import inner_size, outer_size
 from pa_sim.inference.engines.replicates import FEWEST_REPLICATES, MANY_CASES, CaseValues, Engine, Part, Run
@@ -44,9 +44,8 @@ ONE_PASS_COST = 2  # in unit evaluations, since the guesses take about as long a
 # The fit's share of the work, and its rows. It is made in runs of a size that bounds its memory.
 FIT_SHARE, FEWEST_FIT_ROWS, MOST_FIT_ROWS, FIT_RUN = 0.02, 2**11, 2**18, 2**15
 FIT_ROWS_PER_NOISE = 110  # about fifteen for each of its features
-# Under posterior draws, g' stops falling in this share of the rows. Draws disagree most where the evidence is least
-# likely, so no one guess suits them all there, and w / g' reached thousands.
-FLOORED = 0.1
+# Posterior draws disagree most where the evidence is least likely, so no one guess suits them all there.
+FLOOR, FLOOR_FOR_DRAWS = Floor(0.002, 4.0), Floor(0.1, 1.0)
 FITTED_ORDERS = 64  # the random orders on which the guesses' polynomials are fitted
 ORDERS_AT_ONCE = 128  # each keeps its own slopes in memory
 
@@ -144,11 +143,10 @@ class Importance(Engine):
             return
         size, noise = outer_size(min(rows, FIT_RUN * self._room)), self.evaluator.noise
         self._fit_rows, blocked = rows, self.levels.blocked(noise, FITTED_ORDERS)[0]
+        floor = FLOOR_FOR_DRAWS if self.cases.group else FLOOR
         for group in self._nested:
             roots, pilot = self.evaluator.roots(group.cut)[:2], partial(self.evaluator.on_pilot, size)
-            group.guesses = Guesses(
-                roots, noise, blocked[:, group.nested], pilot, rows // size - 1, FLOORED * bool(self.cases.group)
-            )
+            group.guesses = Guesses(roots, noise, blocked[:, group.nested], pilot, rows // size - 1, floor)
 
     def refine(self, factor: float) -> bool:
         was_retrying, self._retrying = (

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pa_sim.inference.engines.lattice import Noise
 from pa_sim.scm.expressions import arrays, ops
+from pa_sim.scm.expressions.affine import is_sum
 from pa_sim.scm.expressions.graph import REAL, Node, frontier, rewrite, substitute, union, walk
 
 Blocked = NDArray[np.bool_]  # in shape (replicates or 1, levels, dimensions)
@@ -29,9 +30,9 @@ def candidates(roots: Sequence[Node], noise: Noise, blocked: Blocked, pilot: Pil
     for node in walk(roots):
         for child in node.inputs:
             if child.mask & ~fixed and not child.mask & never_blocked and not child.dtype.is_complex:
-                if not _is_sum(child) and child.size <= LONGEST_VECTOR:
+                if not is_sum(child) and child.size <= LONGEST_VECTOR:
                     parts[child] = None
-                if _is_sum(child) != _is_sum(node) and child.size == 1:
+                if is_sum(child) != is_sum(node) and child.size == 1:
                     arguments[child] = None
     found = [part for node in (*_with_typical_parents(roots, noise, blocked), *parts) for part in _as_features(node)]
     sizes = np.cumsum([node.size for node in reversed(found)])
@@ -48,8 +49,8 @@ def _with_typical_parents(roots: Sequence[Node], noise: Noise, blocked: Blocked)
     """For each noise that some level blocks before its site's parents: the site, with those at their typical values."""
     levels, every, sites = blocked.reshape(-1, noise.dimensions), union(noise.leaves), dict[Node, Node]()
     for node in walk(roots):
-        for child in node.inputs if _is_sum(node) else ():
-            if not _is_sum(child) and child.size == 1 and (child.mask & every).bit_count() > 1:
+        for child in node.inputs if is_sum(node) else ():
+            if not is_sum(child) and child.size == 1 and (child.mask & every).bit_count() > 1:
                 sites.setdefault(child.graph.leaves(child.mask & every)[-1], child)
     typical = {leaf: arrays.expand(leaf.graph.constant(noise.median(leaf)), leaf.shape) for leaf in noise.leaves}
     found = []
@@ -72,7 +73,7 @@ def link_argument(root: Node) -> Node:
     while pending:
         node = pending.pop()
         for child in node.inputs:
-            if _is_sum(child) and not _is_sum(node):
+            if is_sum(child) and not is_sum(node):
                 sums += [] if child.shape else [child]
             elif child not in seen and child.op.name not in ("quantile", "at_rank"):
                 seen.add(child)
@@ -88,8 +89,3 @@ def has_rest(root: Node, link: Node) -> bool:
 def as_matrix(features: Sequence[Tensor]) -> Tensor:
     """In shape (features, rows)."""
     return torch.cat([feature[0].T for feature in features]).nan_to_num_(0.0, 0.0, 0.0)
-
-
-def _is_sum(node: Node) -> bool:
-    varying = [at for at, child in enumerate(node.inputs) if child.mask]
-    return {"all": True, "each": len(varying) == 1, "first": varying == [0]}.get(node.op.linear or "", False)

@@ -7,6 +7,7 @@ indices then stands in for the program's link functions.
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -33,6 +34,16 @@ SCORING_STEPS = 4  # of Fisher's, after which the fit no longer moves
 STEEPEST = 1.75
 
 
+class Floor(NamedTuple):
+    """g' stops falling in this `share` of the rows, as far as they lie more than `fall` under its mean log.
+
+    There a heavy tail in the free noise can make w thousands of times g', so they are left to the nested draws.
+    """
+
+    share: float
+    fall: float
+
+
 class Guesses:
     """The indices are the argument of the log weight's link, that of the outcome's, and what each leaves over.
 
@@ -42,12 +53,9 @@ class Guesses:
     """
 
     def __init__(
-        self, roots: Sequence[Node], noise: Noise, blocked: Blocked, pilot: Pilot, runs: int, floored: float
+        self, roots: Sequence[Node], noise: Noise, blocked: Blocked, pilot: Pilot, runs: int, floor: Floor
     ) -> None:
-        """`roots` are the log weight and the outcome. The fit takes three runs of `pilot`, or `runs` and two.
-
-        g' is held up in the share `floored` of the rows, or more.
-        """
+        """`roots` are the log weight and the outcome. The fit takes three runs of `pilot`, or `runs` and two."""
         links = [link_argument(root) for root in roots]
         self._noise, self._rests = noise, [at for at in (0, 1) if has_rest(roots[at], links[at])]
         links = [ops.cast(link, REAL) for link in links]
@@ -60,7 +68,7 @@ class Guesses:
         for run in range(max(runs, 1)):
             values = pilot([*links, *roots, *self.features])
             self._gram += moments(values) if run < runs else 0
-        self._fit_links(values, self.slopes(blocked, values[0]), floored)
+        self._fit_links(values, self.slopes(blocked, values[0]), floor)
 
     def __call__(self, features: Sequence[Tensor], slopes: Tensor) -> Guess:
         """In shape (levels, cases or 1, rows), from the values of `features` and the `slopes` of those rows."""
@@ -170,7 +178,7 @@ class Guesses:
         rests = [[indices[2 + self._rests.index(at)]] if at in self._rests else [] for at in (0, 1)]
         return [a, a * a, bent_a, *rests[0]], [a, bent_a, b, bent_b, b / bent_b, a * b, *rests[1]]
 
-    def _fit_links(self, values: Sequence[Tensor], slopes: Tensor, floored: float) -> None:
+    def _fit_links(self, values: Sequence[Tensor], slopes: Tensor, floor: Floor) -> None:
         """A gamma regression for g, which makes w / g' average to 1, and then a weighted one for m."""
         rows = values[4].shape[1] // len(slopes) * len(slopes)
         _, _, log_weight, outcome, *features = (value[:, :rows] for value in values)
@@ -184,7 +192,8 @@ class Guesses:
             is_steep = slope.abs_().mul_(free_sd[:, None]) > STEEPEST
             sd, centre = torch.std_mean(fitted, 1, keepdim=True)
             least = fitted.where(is_steep & (fitted < centre - sd), -math.inf).amax(1, keepdim=True)
-            least = torch.maximum(least, fitted.quantile(floored, 1, keepdim=True)) if floored else least
+            lowest = fitted.topk(int(floor.share * rows) + 1, largest=False, sorted=False).values.amax(1, keepdim=True)
+            least = torch.maximum(least, torch.minimum(lowest, centre - floor.fall))
             counts = (fitted >= least).to(basis.dtype)
             log_ratio = (log_weight - fitted).add_(counts.log())
             shift = (log_ratio.logsumexp(1) - counts.sum(1).log()).nan_to_num_(0.0, 0.0, 0.0)
