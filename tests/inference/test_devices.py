@@ -69,6 +69,16 @@ def test_constants_tables_and_solved_mechanisms_follow_the_query(device):
     assert_near(pa.expect(model, "Y", given={"X": 2.0}, tol=0.01, seed=0, device=device), 4.0, 0.01)
 
 
+def test_tables_and_their_patches_follow_the_query(device):
+    def model():
+        z = pyro.sample("Z", dist.Normal(0.0, 1.0)).sigmoid()
+        share = pyro.sample("S", dist.Beta(0.1 + 0.1 * z, 0.2 - 0.1 * z))
+        count = pyro.sample("N", dist.NegativeBinomial(2.0, logits=(40 * z).log()))
+        pyro.deterministic("Y", share * pyro.sample("K", dist.Binomial(30, z)) / (30 * z) + count.minimum(z + 1e4) / 40)
+
+    assert_near(pa.expect(model, "Y", tol=0.01, seed=0, device=device), 1.5, 0.01)
+
+
 def test_proofs_that_evidence_is_ruled_out_follow_the_query(device):
     def model():
         z = pyro.sample("Z", dist.Uniform(0.0, 1.0))

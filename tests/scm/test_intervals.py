@@ -86,3 +86,15 @@ def test_laws_with_a_table_of_parameters(law):
     rng, site = random.Random(0), read_model(model).sites["R"]
     for reach in (0.3, 1.0, 3.0, torch.inf) * 3:
         assert_covered(site.marker, rng, reach)
+
+
+def test_a_range_is_found_once_unless_cases_or_known_values_move_it():
+    graph, calls = Graph(), []
+    noise, case = graph.leaf("noise", "Z"), graph.leaf("case", "x")
+    slow = ops.custom("slow", lambda z: calls.append(z) or z.tanh(), noise, monotone=(1,))
+    root = ops.add(slow, case)
+    for values in ([0.0, 1.0], [5.0, 7.0]):
+        graph.cases[case] = torch.tensor(values, dtype=torch.float64)
+        assert [end.item() for end in ranges([root], {})[0]] == [values[0] - 1, values[1] + 1]
+    assert len(calls) == 2
+    assert [end.item() for end in ranges([root], {noise: torch.zeros(1, 1)})[0]] == [5, 7]

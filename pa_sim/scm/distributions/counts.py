@@ -144,8 +144,9 @@ def _bernoulli_log_mass(k: Tensor, logit: Tensor) -> Tensor:
 
 def _bernoulli_prepared(node: Node) -> Callable[..., Tensor] | None:
     """Evidence is usually one known value, which saves two passes."""
-    known = {0: lambda k, logit: logsigmoid(-logit), 1: lambda k, logit: logsigmoid(logit)}
-    return known.get(node.inputs[0].number) if node.op.name == "log_density" else None  # type: ignore[arg-type]
+    if node.op.name != "log_density" or (value := node.inputs[0].number) not in (0, 1):
+        return None
+    return lambda k, logit: logsigmoid(logit if value else -logit)
 
 
 def _log_ways(k: Tensor, n: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ def interpolated(
     """
     fixed = {at: value.numpy() for at, value in enumerate(constants) if value is not None}
     rows = np.stack(np.broadcast_arrays(*fixed.values()), -1) if fixed else np.zeros(0)
-    listed, position = rows.reshape(-1, len(fixed)) if fixed else rows[None], np.zeros(1)
+    listed = rows.reshape(-1, len(fixed)) if fixed else rows[None]
     if len(listed) > 1:
         listed, position = np.unique(listed, axis=0, return_inverse=True)
     if len(listed) > MOST_LISTED:
@@ -57,6 +57,8 @@ def interpolated(
     table = _table(solver, tuple(places), tuple(map(tuple, listed.tolist())), z.dtype, z.device)
     key = uploaded(position.reshape(rows.shape[:-1]), z.device, torch.int32) if len(listed) > 1 else None
     value, is_whole = table(z, key, [*varying.values()], is_drawn and z.dtype is torch.float32)
+    if varying:
+        value.add_(_mode(*shapes))
     if not is_whole:
         z, value = torch.broadcast_tensors(z, value, *shapes)[:2]
         value = patched(value.contiguous(), value.isnan(), lambda *p: solver(*map(Tensor.double, p))[0], z, *shapes)
@@ -80,17 +82,15 @@ class _Table:
         self.half = math.ceil(self.density * self.reach / math.sqrt(1 + self.bend * self.reach**2) + 0.5)
         terms = [(degree, *powers) for degree in self.degrees for powers in _powers(1 + self.axes, degree)]
         self.terms = {term: row for row, term in enumerate(terms)}
-        # The polynomials leave out the mode, log(a / b), since a large shape would show any rounding of it.
-        self.signs = [(places[0] == at) - (places[1:] == (at,)) for at in range(len(listed[0]), max(places) + 1)]
         self._centres = np.zeros(len(listed) * BOXES**self.axes, dtype=np.int32)  # 0 until the column is fitted
         self._too_low, self._lock = np.zeros_like(self._centres), Lock()  # how many of the degrees leave a NaN in it
         self._on_device = (torch.empty((len(self.terms), 0), dtype=real, device=device),) * 2
 
     def __call__(self, z: Tensor, key: Tensor | None, shapes: Sequence[Tensor], is_inside: bool) -> tuple[Tensor, bool]:
         """The values, and whether every element had a polynomial. `key` is each element's row of `listed`."""
-        logs, points = [shape.to(self.real).log() for shape in shapes], []
-        for log in logs:
-            box = _cell(point := log / BOX, LEAST_BOX, LEAST_BOX + BOXES - 1).sub_(LEAST_BOX)
+        points = list[Tensor]()
+        for shape in shapes:
+            box = _cell(point := shape.to(self.real).log().div_(BOX), LEAST_BOX, LEAST_BOX + BOXES - 1).sub_(LEAST_BOX)
             key, points = box if key is None else box.add(key, alpha=BOXES), [*points, point]
         met = np.arange(len(self.listed))
         if shapes or not is_inside:  # one wait tells which columns are needed, and whether they reach far enough
@@ -121,10 +121,7 @@ class _Table:
                 torch.addcmul(lower, value, points[len(powers)], out=value)
             return value
 
-        value = polynomial(())
-        for sign, log in zip(self.signs, logs, strict=True):
-            value.add_(log, alpha=sign)
-        return value, is_inside and too_low < len(self.degrees)
+        return polynomial(()), is_inside and too_low < len(self.degrees)
 
     def _covering(self, keys: NDArray[Any]) -> tuple[Tensor, Tensor]:
         """The coefficients and the centres of the columns on the device, with these among them."""
@@ -147,12 +144,12 @@ class _Table:
         nodes, matrices = _interpolation(1 + self.axes, self.degrees)
         z = (nodes[0] + torch.arange(1 - self.half, self.half, device=CPU)) / self.density
         z = z / (1 - self.bend * z * z).sqrt()
-        logs = [(node + box + LEAST_BOX) * BOX for node, box in zip(nodes[1:], boxes, strict=True)]
-        given = [*(z.new_full((1, 1), value) for value in self.listed[position]), *(log.exp() for log in logs)]
-        value, slope = self.solver(z, *(given[place] for place in self.places))
+        varying = (((node + box + LEAST_BOX) * BOX).exp() for node, box in zip(nodes[1:], boxes, strict=True))
+        given = [*(z.new_full((1, 1), value) for value in self.listed[int(position)]), *varying]
+        value, slope = self.solver(z, *(shapes := [given[place] for place in self.places]))
         allowed = TOLERANCES[self.real] * slope * (z * z / 5).exp().clamp(max=MOST_LOOSENING)
         allowed += torch.finfo(self.real).eps / 2 * value.abs()
-        value = value - sum(sign * log for sign, log in zip(self.signs, logs, strict=True))
+        value = value - _mode(*shapes) if self.axes else value
         column[:, 1:-1] = torch.cat(
             [(kept @ value).where((rest @ value).abs().sum(0) <= allowed.amin(0), math.nan) for kept, rest in matrices]
         )
@@ -160,6 +157,11 @@ class _Table:
 
 
 _table = lru_cache(maxsize=128)(_Table)
+
+
+def _mode(a: Tensor, b: Tensor | None = None) -> Tensor:
+    """The polynomials leave this out, since a large shape would show the rounding of their coordinates in it."""
+    return a.log() if b is None else (a / b).log_()
 
 
 def _cell(x: Tensor, least: int, most: int) -> Tensor:

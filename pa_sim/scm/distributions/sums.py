@@ -174,7 +174,8 @@ def _enough_terms(law: Recurrence, ends: tuple[tuple[float, float], ...]) -> int
     if not (law.terms(*given)[0] > -MOST_FLOAT32_TERMS / 2).all():
         return 0
     tops = law._checked(True, torch.full_like(given[0], 1 - 2**-24), *given)
-    return max(int(tops.max()), 1) if tops.max() <= min(tops.min() + FEW_TERMS, MOST_FLOAT32_TERMS) else 0
+    least, most = map(float, tops.aminmax())
+    return max(int(most), 1) if most <= min(least + FEW_TERMS, MOST_FLOAT32_TERMS) else 0
 
 
 def _from_table(masses: Tensor, z: Tensor) -> Tensor:

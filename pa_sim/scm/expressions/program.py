@@ -81,7 +81,7 @@ class Program:
 
 def _together(constants: Values, device: torch.device) -> dict[Node, Tensor]:
     """The constants on a device, by one copy for each dtype."""
-    found = {}
+    found: dict[Node, Tensor] = {}
     for dtype in {value.dtype for value in constants.values()}:
         alike = {node: value for node, value in constants.items() if value.dtype is dtype}
         whole = uploaded(torch.cat([value.flatten() for value in alike.values()]), device)
