@@ -68,17 +68,25 @@ def _as_features(node: Node) -> list[Node]:
 
 
 def link_argument(root: Node) -> Node:
-    """The sum with the most noise in it that some curve near `root` takes, or else `root` itself."""
+    """The linear predictor with the most noise in it that some curve near `root` takes, or else `root` itself."""
     sums, seen, pending = list[Node](), {root}, [root]
     while pending:
         node = pending.pop()
         for child in node.inputs:
-            if is_sum(child) and not is_sum(node):
-                sums += [] if child.shape else [child]
+            if is_sum(child) and not is_sum(node) and _is_predictor(child):
+                sums += [child] if child.size == 1 else []
             elif child not in seen and child.op.name not in ("quantile", "at_rank"):
                 seen.add(child)
                 pending.append(child)
     return max(sums, key=lambda node: node.mask.bit_count(), default=root)
+
+
+def _is_predictor(total: Node) -> bool:
+    """Whether a sum joins different things. One that only shifts, scales or adds curves of one value is in the link."""
+    noise = ~union(total.graph.cases)
+    sums = walk([total], lambda node: not is_sum(node))
+    parts = [part for node in sums for part in node.inputs if part.mask & noise and not is_sum(part)]
+    return len({part.mask & noise for part in parts}) > 1 or any(part.size > 1 for part in parts)
 
 
 def has_rest(root: Node, link: Node) -> bool:

@@ -58,7 +58,7 @@ class Guesses:
         """`roots` are the log weight and the outcome. The fit takes three runs of `pilot`, or `runs` and two."""
         links = [link_argument(root) for root in roots]
         self._noise, self._rests = noise, [at for at in (0, 1) if has_rest(roots[at], links[at])]
-        links = [ops.cast(link, REAL) for link in links]
+        links = [ops.cast(arrays.reshape(link, ()), REAL) for link in links]
         self._use(candidates(roots, noise, blocked, pilot))
         values = pilot([*links, *roots, *self.features])
         self._is_finite = all(bool(feature.sum().isfinite()) for feature in values[4:])
