@@ -27,7 +27,8 @@ def require_mean(cut: Cut, question: Question) -> None:
     if _lies_far_out(cut) or (has_poles and _tail_index(cut) > MOST_TAIL_INDEX):
         raise Error(
             f"{question.targets[0].subject} has no mean, or tails too heavy for one to be estimated, as a Cauchy has. "
-            "Ask for a bounded function of it instead, such as lambda v: v['Y'] > 0."
+            "The exponential of a skewed value may have none: clamp that value. Or ask for a bounded function of the "
+            "outcome, such as lambda v: v['Y'] > 0."
         )
 
 

@@ -122,6 +122,39 @@ def test_a_guess_stays_tame_where_a_feature_has_a_long_tail():
         assert result.to_frame()["se"].max() < 5e-4  # what as many plain draws give for the mean of Y
 
 
+EFFECTS = torch.tensor([-1.0, 1.0, 0.0, 0.6])
+
+
+def written(treatment=dist.Normal, effect=lambda kind: sum(EFFECTS[k] * (kind == k) for k in range(4)), top=None):
+    def model():
+        a = pyro.sample("A", dist.Normal(0.0, 1.0))
+        b = pyro.sample("B", dist.Gamma(2.0, 2 * (-0.3 * a).exp()))
+        c = effect(pyro.sample("C", dist.Categorical(logits=a * EFFECTS.flip(0))))
+        d, e = (pyro.sample(name, dist.Laplace(0.3 * b, 0.5)) for name in "DE")
+        pyro.sample("X", treatment(0.3 * a + 0.4 * b + 0.5 * c - 0.3 * d + 0.3 * e, 1.0))
+        level = 0.5 * a - 0.5 * b + c + 0.6 * d + 0.4 * e
+        pyro.sample("Y", dist.Normal(top(level) if top else level.tanh(), 1.0))
+
+    return model
+
+
+@pytest.mark.parametrize(
+    ("form", "x"),
+    [
+        ({"treatment": dist.LogNormal}, 1.0),
+        ({"effect": lambda kind: EFFECTS[kind]}, 0.0),
+        ({"top": lambda level: 1 - 2 / (1 + (2 * level).exp())}, 0.0),
+    ],
+)
+def test_one_model_written_another_way_is_about_as_precise(form, x):
+    usual, other = (
+        pa.spurious(model, "X", "Y", at, budget=2**20, seed=0).to_frame()
+        for model, at in ((written(), 0.0), (written(**form), x))
+    )
+    assert np.linalg.norm(other["se"]) < 1.5 * np.linalg.norm(usual["se"])
+    assert (abs(other["value"] - usual["value"]) < 4 * np.hypot(other["se"], usual["se"])).all()
+
+
 def test_an_outcome_that_float32_would_lose():
     estimate = pa.expect(lambda: five_sources(1e8), "Y", given={"X": 1}, blocked=["Z0", "Z1"], seed=0)
     assert estimate.se < 1e-3
