@@ -4,11 +4,9 @@ Their terms are in held_out.json, each beside its standard error. held_out_terms
 """
 
 import json
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
@@ -37,29 +35,6 @@ def lending() -> None:
     cycle = torch.tensor([0.0, 0.1, -0.15, 0.05, -0.3])[trade]
     growth = cycle + 0.12 * margin - 0.08 * arrears + 0.1 * cash * (1.0 - usage) + x * (0.15 - 0.05 * leverage)
     pyro.sample("Y", dist.Gamma(6.0, 6.0 * torch.exp(-growth - 0.3 * sales - 0.1 * owner - 0.1 * asked.log())))
-
-
-def fertiliser() -> None:
-    """A dose of nitrogen and a crop's yield, which the scarcer of water and nitrogen limits."""
-    texture = pyro.sample("texture", dist.Dirichlet(torch.tensor([4.0, 4.0, 2.5])))
-    sand, _, clay = texture.unbind(-1)
-    slope = pyro.sample("slope", dist.Exponential(0.3))
-    rain = pyro.sample("rain", dist.Weibull(480.0 + 8.0 * slope, 4.0))
-    heat = pyro.sample("heat", dist.Gumbel(33.0 - 0.006 * rain, 1.5))
-    humus = pyro.sample("humus", dist.InverseGamma(12.0, 18.0 + 30.0 * clay + 0.01 * rain))
-    acidity = pyro.sample("acidity", dist.Normal(7.2 - 0.0012 * rain - 0.6 * sand, 0.45))
-    irrigated = pyro.sample("irrigated", dist.Bernoulli(logits=2.0 - 0.005 * rain - 0.2 * slope + sand))
-    legumes = pyro.sample("legumes", dist.Binomial(3, torch.sigmoid(-1.0 + 0.6 * (acidity - 6.4) - 0.4 * irrigated)))
-    weeds = pyro.sample("weeds", dist.Kumaraswamy(1.5 + 0.1 * humus, 6.0 + 2.0 * legumes))
-    water = (rain + 180.0 * irrigated) * (1.0 - 0.5 * sand) * torch.exp(-0.02 * slope)
-    soil_nitrogen = 16.0 * humus + 18.0 * legumes
-    advice = 130.0 * (water / 400.0) ** 0.6 * torch.exp(-0.005 * (soil_nitrogen - 60.0) - 0.3 * weeds)
-    advice = advice * torch.exp(-0.02 * (heat - 31.0) - 0.1 * (acidity - 6.5) ** 2)
-    x = pyro.sample("X", dist.Gamma(10.0, 10.0 / advice))
-    uptake = (x * (1.0 - 0.4 * sand) + soil_nitrogen) * torch.exp(-0.15 * (acidity - 6.5) ** 2)
-    limit = torch.minimum(1.0 - torch.exp(-0.011 * uptake), water / (water + 120.0))
-    stress = 0.04 * (heat - 32.0).clamp(min=0.0) * (1.0 - 0.6 * irrigated)
-    pyro.sample("Y", dist.Normal(11.0 * limit * (1.0 - 0.5 * weeds) * torch.exp(-stress), 0.6))
 
 
 def referral() -> None:
@@ -146,19 +121,10 @@ def voyage() -> None:
 _unsolved = partial(Known, truth=list)
 MODELS = {
     "lending": _unsolved("9 confounders, one a correlated vector; a scorecard", lending, 1.0),
-    "fertiliser": _unsolved("9 confounders, one a composition; a dose", fertiliser, 150.0),
     "referral": _unsolved("25 confounders: traits and questionnaire items", referral, 1.0),
     "dialysis": _unsolved("13 confounders; clinical formulas and cut-offs", dialysis, 1.0),
     "voyage": _unsolved(
         "8 confounders and 3 instruments; a ship's speed", voyage, 13.0, instruments=("current", "delay", "berth_queue")
     ),
 }
-
-
-def _known(name: str, given: float, terms: dict[str, list[float]]) -> Known:
-    values, errors = np.array(list(terms.values())).T
-    variance = float(np.square(errors).mean())
-    return replace(MODELS[name], truth=lambda: given - np.cumsum([0, *values]), term_variance=variance)
-
-
-HELD_OUT = {name: _known(name, **stored) for name, stored in json.loads(TERMS.read_text()).items()}
+HELD_OUT = {name: MODELS[name].with_sampled(**stored) for name, stored in json.loads(TERMS.read_text()).items()}

@@ -16,6 +16,7 @@ from experiments.benchmarks import by_hand
 from experiments.benchmarks.held_out import HELD_OUT
 from experiments.benchmarks.timing import duration, heading, row, seconds
 from experiments.known import ORDINARY, Array, Known
+from experiments.known.realistic import FERTILISER
 from pa_sim.plots.style import NEGATIVE, NEUTRAL
 
 PLOTTED = ("nonlinear", "counts", "gamma10")
@@ -33,7 +34,8 @@ class Race:
 
 
 CLASSIC = Race(
-    {name: case for name, case in ORDINARY.items() if name != "categories"},  # which can't be batched as written
+    # `categories` can't be batched as written.
+    {name: case for name, case in ORDINARY.items() if name != "categories"} | {"fertiliser": FERTILISER},
     {"obesity", "heavy_tails", "counts", "normal20", "gamma10", "bernoulli24"},
     seconds=0.4,
     repeats=8,

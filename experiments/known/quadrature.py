@@ -1,7 +1,7 @@
 """A model with its true levels, and the quadrature that finds them."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -34,6 +34,11 @@ class Known:
     @property
     def terms(self) -> Array:
         return -np.diff(self.levels)
+
+    def with_sampled(self, given: float, terms: Mapping[str, Sequence[float]]) -> "Known":
+        """The same model, with E[Y | x] and each term's value and standard error as its truth."""
+        values, errors = np.array(list(terms.values())).T
+        return replace(self, truth=lambda: given - np.cumsum([0, *values]), term_variance=float(np.mean(errors**2)))
 
     def spurious(self, **effort: Any) -> pa.Decomposition:
         return pa.spurious(self.model, self.treatment, self.outcome, self.x, **effort)

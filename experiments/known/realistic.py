@@ -1,4 +1,7 @@
-"""Models with 6 to 12 mixed, nonlinear confounders. Each reads the one before it and a running score of the others."""
+"""Models with 6 to 12 mixed, nonlinear confounders.
+
+In those of REALISTIC, each reads the one before it and a running score of the others, so quadrature can solve them.
+"""
 
 import numpy as np
 import pyro
@@ -173,9 +176,48 @@ def _tutoring() -> list[float]:
     return chain_levels(links, lambda s: stats.poisson.pmf(4, 0.3 + _softplus(s)), lambda s: expit(s - 0.2))
 
 
+def fertiliser() -> None:
+    """A dose of nitrogen and a crop's yield, which the scarcer of water and nitrogen limits."""
+    texture = pyro.sample("texture", dist.Dirichlet(torch.tensor([4.0, 4.0, 2.5])))
+    sand, _, clay = texture.unbind(-1)
+    slope = pyro.sample("slope", dist.Exponential(0.3))
+    rain = pyro.sample("rain", dist.Weibull(480.0 + 8.0 * slope, 4.0))
+    heat = pyro.sample("heat", dist.Gumbel(33.0 - 0.006 * rain, 1.5))
+    humus = pyro.sample("humus", dist.InverseGamma(12.0, 18.0 + 30.0 * clay + 0.01 * rain))
+    acidity = pyro.sample("acidity", dist.Normal(7.2 - 0.0012 * rain - 0.6 * sand, 0.45))
+    irrigated = pyro.sample("irrigated", dist.Bernoulli(logits=2.0 - 0.005 * rain - 0.2 * slope + sand))
+    legumes = pyro.sample("legumes", dist.Binomial(3, torch.sigmoid(-1.0 + 0.6 * (acidity - 6.4) - 0.4 * irrigated)))
+    weeds = pyro.sample("weeds", dist.Kumaraswamy(1.5 + 0.1 * humus, 6.0 + 2.0 * legumes))
+    water = (rain + 180.0 * irrigated) * (1.0 - 0.5 * sand) * torch.exp(-0.02 * slope)
+    soil_nitrogen = 16.0 * humus + 18.0 * legumes
+    advice = 130.0 * (water / 400.0) ** 0.6 * torch.exp(-0.005 * (soil_nitrogen - 60.0) - 0.3 * weeds)
+    advice = advice * torch.exp(-0.02 * (heat - 31.0) - 0.1 * (acidity - 6.5) ** 2)
+    x = pyro.sample("X", dist.Gamma(10.0, 10.0 / advice))
+    uptake = (x * (1.0 - 0.4 * sand) + soil_nitrogen) * torch.exp(-0.15 * (acidity - 6.5) ** 2)
+    limit = torch.minimum(1.0 - torch.exp(-0.011 * uptake), water / (water + 120.0))
+    stress = 0.04 * (heat - 32.0).clamp(min=0.0) * (1.0 - 0.6 * irrigated)
+    pyro.sample("Y", dist.Normal(11.0 * limit * (1.0 - 0.5 * weeds) * torch.exp(-stress), 0.6))
+
+
 REALISTIC = {
     "tutoring": Known("6 mixed confounders; a count; a 0/1 outcome", tutoring, 4.0, _tutoring),
     "clinic": Known("8 confounders of 8 families", clinic, 1.0, _clinic),
     "exposure": Known("10 Betas and Weibulls; a dose; a log link", exposure, 1.5, _exposure),
     "flares": Known("12 markers and counts that feed each other", flares, 1.0, _flares),
 }
+
+# Too tangled for quadrature, so its terms were sampled as in experiments/benchmarks/held_out_terms.py.
+FERTILISER = Known("9 confounders, one a composition; a dose", fertiliser, 150.0, truth=list).with_sampled(
+    given=7.36274307,
+    terms={
+        "texture": (0.00690133, 2.403e-05),
+        "slope": (0.00584448, 2.41e-05),
+        "rain": (0.07519241, 0.00014916),
+        "heat": (0.01295529, 0.00010752),
+        "humus": (0.00217108, 9.265e-05),
+        "acidity": (-0.00079489, 9.677e-05),
+        "irrigated": (0.1050244, 0.0008325),
+        "legumes": (-0.01794585, 0.00018003),
+        "weeds": (0.07466786, 0.00090173),
+    },
+)
