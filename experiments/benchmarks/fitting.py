@@ -14,8 +14,10 @@ from scipy import special, stats
 
 import pa_sim as pa
 from experiments.benchmarks.timing import CPU, duration, heading, row, timed
+from experiments.papers.fitted_tables import BASELINE
+from pa_sim.fitting.fit import DRAWS
 
-ROWS, UNITS, TABLES = 2000, 300, 3
+ROWS, UNITS, TABLES, REFITS = 2000, 300, 3, 20
 GRAPH = nx.DiGraph([("Z", "X"), ("Z", "Y"), ("X", "Y")])
 
 # Y from X, Z and standard normal noise.
@@ -48,17 +50,17 @@ def table(mechanism, rows, rng):
     return pd.DataFrame({"Z": z, "X": x, "Y": y}), truth
 
 
-def fit_own(data):
-    return pa.fit(data, GRAPH)
+def fit_own(data, graph=GRAPH):
+    return pa.fit(data, graph)
 
 
-def fit_gcm(data):
+def fit_gcm(data, graph=GRAPH):
     from dowhy import gcm
 
     gcm.config.disable_progress_bars()
     gcm.config.set_default_n_jobs(1)
     gcm.util.general.set_random_seed(0)
-    model = gcm.InvertibleStructuralCausalModel(GRAPH.copy())
+    model = gcm.InvertibleStructuralCausalModel(graph.copy())
     gcm.auto.assign_causal_mechanisms(model, data)
     gcm.fit(model, data)
     return model
@@ -95,41 +97,38 @@ def errors(only="", tables=TABLES):
 
 
 def effect():
-    """E[Y | do(X = 1)] - E[Y | do(X = 0)] with a 95% interval. gcm's bootstrap is its default of 20 refits."""
+    """E[Y | do(X = 1)] - E[Y | do(X = 0)] with a 95% interval, from 500 draws and from gcm's default of 20 refits."""
+    from causaldata import nhefs_complete
     from dowhy import gcm
 
-    heading(
-        "Effect with an interval",
-        "pa.fit",
-        "pa.expect",
-        "gcm's assignment",
-        "Its bootstrap",
-        "Interval",
-        "gcm's interval",
-    )
-    for name in ("Linear", "Linear", "Curves", "Varying spread"):  # the first warms both up
-        data = table((ADDITIVE | NOT_ADDITIVE)[name], ROWS, np.random.default_rng(0))[0]
-        (fitted, fitting), (model, assigning) = (timed(partial(f, data), CPU) for f in (fit_own, fit_gcm))
-        arms = {"X": lambda x: 1}, {"X": lambda x: 0}
+    def ask(fitted):
+        return pa.expect(fitted, lambda v: v.do({"X": 1})["Y"] - v.do({"X": 0})["Y"], seed=0).interval()
 
-        def ask(fitted=fitted):
-            return pa.expect(fitted, lambda v: v.do({"X": 1})["Y"] - v.do({"X": 0})["Y"], seed=0)
+    def bootstrap(model, data):
+        arms = {"interventions_alternative": {"X": lambda x: 1}, "interventions_reference": {"X": lambda x: 0}}
+        query = gcm.fit_and_compute(
+            gcm.average_causal_effect, model, data, target_node="Y", num_samples_to_draw=len(data), **arms
+        )
+        return gcm.confidence_intervals(query, num_bootstrap_resamples=REFITS)[1].ravel()
 
-        def bootstrap(data=data, model=model, arms=arms):
-            query = gcm.fit_and_compute(
-                gcm.average_causal_effect,
-                model,
-                data,
-                target_node="Y",
-                interventions_alternative=arms[0],
-                interventions_reference=arms[1],
-                num_samples_to_draw=ROWS,
-            )
-            return gcm.confidence_intervals(query)[1]
+    tables = {
+        name: (table((ADDITIVE | NOT_ADDITIVE)[name], ROWS, np.random.default_rng(0))[0], GRAPH)
+        for name in ("Linear", "Curves", "Varying spread")
+    }
+    real = nhefs_complete.load_pandas().data[[*BASELINE, "qsmk", "wt82_71"]].astype(float)
+    edges = [*((name, child) for name in BASELINE for child in "XY"), ("X", "Y")]
+    tables["NHEFS"] = real.set_axis([*BASELINE, "X", "Y"], axis=1), nx.DiGraph(edges)
+    warm = table(ADDITIVE["Linear"], 200, np.random.default_rng(1))[0]
+    ask(fit_own(warm)), bootstrap(fit_gcm(warm), warm)
 
-        (own, ours), (other, theirs) = timed(ask, CPU), timed(bootstrap, CPU)
+    times, ratios = ("pa.fit", "pa.expect", "gcm's fit", "Its bootstrap"), ("Ratio", "With fits", "For each draw")
+    heading("Effect with an interval", *times, *ratios, "Interval", "gcm's")
+    for name, (data, graph) in tables.items():
+        (fitted, fitting), (model, assigning) = (timed(partial(f, data, graph), CPU) for f in (fit_own, fit_gcm))
+        (own, ours), (other, theirs) = timed(partial(ask, fitted), CPU), timed(partial(bootstrap, model, data), CPU)
+        ratios = theirs / ours, (assigning + theirs) / (fitting + ours), theirs / REFITS / (ours / DRAWS)
         times = map(duration, (fitting, ours, assigning, theirs))
-        row(name, *times, np.round(own.interval(), 2), np.round(other, 2).ravel())
+        row(name, *times, *(f"{ratio:.1f}x" for ratio in ratios), np.round(own, 2), np.round(other, 2))
 
 
 def scaling():
