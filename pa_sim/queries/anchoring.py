@@ -32,7 +32,7 @@ Extra = TypeVar("Extra")
 # The most Monte Carlo error, as shares of the posterior sd. That of one draw blurs the posterior's shape. That of the
 # sd itself costs an interval about half a point of coverage. That of the mean is counted, and widens it by 2%.
 OF_A_DRAW, OF_THE_SD, OF_THE_MEAN = 0.5, 0.1, 0.2
-UNSEEN = 0.02  # of the sd: by default the anchor is no more precise than this, which barely shows in print
+OF_THE_ANCHOR = 0.15  # unless a tolerance is given. It is a part of the mean's error too
 FINEST = 1 / 2  # of the tolerance: no run is made again for an error below this, whatever the sd
 MOST_RUNS, LONGEST_STEP = 4, 4.0  # rough ones; and the most that one aims to divide the error by
 GROUP = 32  # draws: fewer make smaller batches, and each group repeats the anchor
@@ -54,14 +54,10 @@ def under_draws(
     anchor = _mapped(rough, lambda array: array[:, :, :1].mean(0))
     if is_default := tol is not None and setting.effort.tol is None:
         spread = found.values.std(1)
-        needed = np.where(spread > tol, (OF_THE_MEAN * spread).clip(FINEST * tol, tol), tol)
-        tol = float(np.maximum(needed, UNSEEN * spread).min())
+        tol = float(np.where(spread > tol, np.maximum(OF_THE_ANCHOR * spread, FINEST * tol), tol).min())
     if is_default and MARGIN * anchor.se.max() <= tol:  # the groups' anchors will do, and share the first run's errors
-        whole, count = (
-            _summed(found, replace(anchor, deviations=anchor.deviations[..., :0])),
-            anchor.deviations.shape[-1],
-        )
-        whole.deviations[..., :count] += anchor.deviations
+        whole = _summed(found, replace(anchor, deviations=anchor.deviations[..., :0]))
+        whole.deviations[..., : anchor.deviations.shape[-1]] += anchor.deviations
     else:
         whole = _summed(found, anchor := runs.anchor(tol))
     is_short = tol is not None and (anchor.se.max() > max(tol, setting.tol or 0.0) or excess > 2 * MARGIN)
