@@ -19,9 +19,7 @@ PARTS = {
     "studies": "studies",
     "fitting": "fitting",
     "gaps": "gaps",
-    "terms": "estimation --only terms",
-    "sensitivity": "estimation --only sensitivity",
-    "estimation": "estimation --designs smooth --trees small --rows 5000 500000",
+    "estimation": "estimation",
 }
 
 
