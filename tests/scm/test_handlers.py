@@ -174,3 +174,18 @@ def test_a_huge_plate_is_refused(sizes):
 
     with pytest.raises(pa.Error, match=r"100,000,000 .* at line \d+ of test_handlers.py"):
         pa.expect(model, "Z")
+
+
+@pytest.mark.parametrize("goes_on_with_the_result", [False, True])
+def test_evidence_on_a_computed_site_whichever_tensor_the_program_keeps(goes_on_with_the_result):
+    shift = 1.25 + goes_on_with_the_result  # so that neither record is taken for the other, and left unchecked
+
+    def model():
+        moved = pyro.sample("Z", dist.Normal(0.0, 1.0)) + shift
+        recorded = pyro.deterministic("D", moved)
+        pyro.sample("Y", dist.Normal(2 * (recorded if goes_on_with_the_result else moved), 1.0))
+
+    conditioned = poutine.condition(model, {"D": torch.tensor(3.0)})
+    assert pa.expect(conditioned, lambda v: v["Y"] + v["Z"], tol=1e-3, seed=0).value == pytest.approx(
+        9 - shift, abs=4e-3
+    )

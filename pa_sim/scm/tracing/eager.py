@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,16 @@ from pa_sim.scm.expressions.graph import CPU, REAL, Node
 from pa_sim.scm.expressions.program import Program
 from pa_sim.scm.sites import Site, markers_under
 from pa_sim.scm.tracing.paths import Fork
-from pa_sim.scm.tracing.statements import BEFORE_DO, Handler, Message, Reading, inputs_of, intervener, is_computed
+from pa_sim.scm.tracing.statements import (
+    BEFORE_DO,
+    Handler,
+    Message,
+    Reading,
+    inputs_of,
+    intervener,
+    is_computed,
+    unwrapped,
+)
 
 # A small program is run on many units, and a large one, which mostly repeats itself, on few.
 MOST_UNITS, LEAST_UNITS, STATEMENTS = 8, 2, 100
@@ -29,11 +38,14 @@ class _NoDraw(Exception):
 
 
 class EagerRun(Handler):
-    """One run of the program by plain torch. `inputs` are what its statements were given."""
+    """One run of the program by plain torch. `inputs` are what its statements were given.
 
-    def __init__(self, values: Mapping[str, Tensor]) -> None:
+    The `computed` sites keep their own values in spite of evidence, since the program may go on with either tensor.
+    """
+
+    def __init__(self, values: Mapping[str, Tensor], computed: Collection[str]) -> None:
         super().__init__()
-        self.values = dict(values)
+        self.values, self._computed = dict(values), computed
         self.inputs: dict[str, dict[str, Tensor]] = {}
 
     def value_of(self, site: Site) -> Tensor:
@@ -45,6 +57,8 @@ class EagerRun(Handler):
     def statement(self, message: Message) -> None:
         name = message["name"]
         self.inputs[name] = {key: tensor.clone() for key, tensor in inputs_of(message)}
+        if name in self._computed:
+            message["value"] = unwrapped(message["fn"]).v
         value = torch.as_tensor(_drawn(message) if message["value"] is None else message["value"])
         # The program may write into what it is given, which must change neither the record nor the user's data.
         kept, message["value"] = (value.clone(), value) if is_computed(message) else (value, value.clone())
@@ -69,12 +83,14 @@ def _drawn(message: Message) -> Tensor:
 def check(root: Fork, program: Callable[[Any], object], given: Sequence[Mapping[str, Tensor]] | None) -> list[EagerRun]:
     """Refuse a record that differs from `program`. A function of sites is `given` the values of the model's units."""
     count = min(MOST_UNITS, max(LEAST_UNITS, STATEMENTS // max(len(root.reading.inputs), 1)))
+    sites = (site for reading in root.readings() for site in reading.sites.values())
+    computed = {site.name for site in sites if site.kind == "deterministic" and site.observation is not None}
     units, errors = [], []
     with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
         torch.default_generator.manual_seed(0)
         for values in [{}] * count if given is None else given:
             try:
-                with EagerRun(values) as unit:
+                with EagerRun(values, computed) as unit:
                     program(unit)
                 units.append(unit)
             except Exception as error:  # a unit that is far out may fail, and the engines then refuse what matters

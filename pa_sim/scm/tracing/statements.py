@@ -288,11 +288,15 @@ class Reading(Handler):
             return value[corner].to(observed.dtype)
 
 
+def unwrapped(d: Any) -> Any:
+    while isinstance(d, WRAPPERS):
+        d = d.base_dist
+    return d
+
+
 def is_computed(message: Mapping[str, Any]) -> bool:
     """Whether this is a `Delta` at its own value, which is how `pyro.deterministic` and `poutine.reparam` put it."""
-    point, value = message["fn"], message["value"]
-    while isinstance(point, WRAPPERS):
-        point = point.base_dist
+    point, value = unwrapped(message["fn"]), message["value"]
     if not isinstance(point, dist.Delta) or not isinstance(value, Tensor):
         return False
     return point.v is value or (point.v.data_ptr() == value.data_ptr() and point.v._base is not None)
