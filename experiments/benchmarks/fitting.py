@@ -1,4 +1,4 @@
-"""`pa.fit` beside DoWhy's `gcm` with automatic mechanisms: counterfactual error, and CPU time on one thread.
+"""`pa.fit` beside DoWhy's `gcm` with automatic mechanisms: counterfactual error, and CPU time.
 
 python -m experiments.benchmarks.fitting [errors | effect | scaling] [--only NAME] [--tables N]
 """
