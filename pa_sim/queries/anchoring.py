@@ -16,7 +16,6 @@ from typing import Generic, TypeVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy import linalg
 from torch import Tensor
 
 from pa_sim.errors import CaseError
@@ -159,7 +158,8 @@ class _Runs(Generic[Extra]):
         if DRAWS_PER_PARAMETER * numbers.shape[1] > len(numbers):
             return None
         design = np.hstack([np.ones((len(numbers), 1)), (numbers - numbers.mean(0)) / numbers.std(0)])
-        return np.asarray(linalg.orth(design))
+        columns, sizes, _ = np.linalg.svd(design, full_matrices=False)
+        return np.asarray(columns[:, sizes > ROUNDING * sizes[0]])
 
 
 def _centre(draws: Tensor) -> Tensor:

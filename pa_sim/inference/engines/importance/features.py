@@ -17,6 +17,7 @@ Pilot = Callable[[Sequence[Node]], list[Tensor]]  # the values of some nodes on 
 
 MOST_CANDIDATES, LONGEST_VECTOR = 768, 128  # their Gram matrix then costs about as much as the model itself
 SHORTEST_LAYER = 16  # from this length on, copying some elements of a vector costs more than using them all
+LAST_LEVELS = 2  # each runs the layers again. On neural models two halved the variance, and three gained no more
 SQUARED_SDS = 4.0  # squares level off here, so that no heavy tail takes over a regression
 
 
@@ -35,6 +36,8 @@ def candidates(roots: Sequence[Node], noise: Noise, blocked: Blocked, pilot: Pil
                 if is_sum(child) != is_sum(node) and child.size == 1:
                     arguments[child] = None
     found = [part for node in (*_with_typical_parents(roots, noise, blocked), *parts) for part in _as_features(node)]
+    if not fixed and any(node.op.name == "matvec" and node.size >= SHORTEST_LAYER for node in walk(roots)):
+        found += [part for node in _with_typical_rest(roots, noise, blocked) for part in _as_features(node)]
     sizes = np.cumsum([node.size for node in reversed(found)])
     found = found[len(found) - int((sizes <= MOST_CANDIDATES).sum()) :]
     squared = [arrays.reshape(node, ()) for node in arguments]
@@ -52,13 +55,27 @@ def _with_typical_parents(roots: Sequence[Node], noise: Noise, blocked: Blocked)
         for child in node.inputs if is_sum(node) else ():
             if not is_sum(child) and child.size == 1 and (child.mask & every).bit_count() > 1:
                 sites.setdefault(child.graph.leaves(child.mask & every)[-1], child)
-    typical = {leaf: arrays.expand(leaf.graph.constant(noise.median(leaf)), leaf.shape) for leaf in noise.leaves}
-    found = []
+    typical, found = _typical(noise, noise.leaves), []
     for own, site in sites.items():
         if not levels[levels[:, noise.starts[own]]][:, noise.within([site.mask])[0]].all():
             parents = frontier([site], own.mask)
             found += substitute([site], dict(zip(parents, rewrite(parents, typical, every), strict=True)))
     return found
+
+
+def _with_typical_rest(roots: Sequence[Node], noise: Noise, blocked: Blocked) -> list[Node]:
+    """The links' arguments in the last levels of one order, with the free noise at its typical values.
+
+    A hidden layer mixes that noise into all of its units, so none of the program's own values says as much.
+    """
+    links, found = [link_argument(root) for root in roots], []
+    for level in blocked[0, -LAST_LEVELS:] if len(blocked) == 1 else ():
+        found += substitute(links, _typical(noise, [leaf for leaf, at in noise.starts.items() if not level[at]]))
+    return [node for node in found if node.mask]
+
+
+def _typical(noise: Noise, leaves: Sequence[Node]) -> dict[Node, Node]:
+    return {leaf: arrays.expand(leaf.graph.constant(noise.median(leaf)), leaf.shape) for leaf in leaves}
 
 
 def _as_features(node: Node) -> list[Node]:
