@@ -168,16 +168,21 @@ def test_the_timeout_counts_neither_the_truth_nor_imports_nor_earlier_calls(tmp_
     assert slow.run(tmp_path / "results", client=threaded, timeout=TIMEOUT).summary().bias.tolist() == [0]
 
 
-def test_a_suspended_job_does_not_time_out(tmp_path, threaded):
+def test_a_suspended_job_does_not_time_out(tmp_path, monkeypatch):
+    """The supervisor dawdles between its looks here, so that is where the suspension finds it."""
+
     def suspended(model, seed):
         both = f"{os.getppid()} {os.getpid()}"
+        time.sleep(0.1)
         subprocess.run(["sh", "-c", f"kill -STOP {both}; sleep {TIMEOUT + 0.2}; kill -CONT {both}"], check=True)
-        time.sleep(0.3)
+        time.sleep(1.5)
         return 1.0
 
-    results = pa.Study(toy.model, estimators={"a": suspended}, replicates=1).run(
-        tmp_path, None, threaded, timeout=TIMEOUT
-    )
+    dawdling = """import time, pa_sim.studies.workers.supervisor as s
+s.min = lambda *pauses: time.sleep(0.4) or 0
+from pa_sim"""
+    monkeypatch.setattr(worker, "PROGRAM", worker.PROGRAM.replace("from pa_sim", dawdling))
+    results = pa.Study(toy.model, estimators={"a": suspended}, replicates=1).run(tmp_path, timeout=TIMEOUT)
     assert results.to_frame().estimate.tolist() == [1]
 
 

@@ -105,9 +105,11 @@ class Supervisor:
         return self._wait(message.timeout or float("inf"))
 
     def _wait(self, timeout: float) -> bytes:
-        resumed, pause = 0.0, 0.0
+        # The job can be suspended at any line, or before this one, so each look is timed from the last.
+        resumed = now = time.monotonic()
+        pause = 0.0
         while True:
-            before = time.monotonic()
+            before = now
             try:
                 if self._pipe.poll(pause):
                     return self._pipe.recv_bytes()
