@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pa_sim.errors import Error
+from pa_sim.errors import Error, listed
 from pa_sim.learners.fit import is_binary
 from pa_sim.learners.units import Units
 from pa_sim.tables.cells import Mask, is_categorical, plain
-from pa_sim.tables.rows import one_hot
+from pa_sim.tables.rows import as_names, one_hot
 from pa_sim.terms import Array
 
 FOLDS = 5  # as is usual in double machine learning: each fit sees 80% of the rows
@@ -86,10 +86,20 @@ class Learner:
         order = np.random.default_rng(self.seed).permutation(len(y))
         options = {self._weight_keyword(): weights[order] / weights.mean()} if np.ptp(weights) else {}
         target, encode = y[order].astype(int) if self.classifies else y[order], self._encoding(features)
+        model, given = clone(self.estimator), encode(features.iloc[order])
         try:
-            model = clone(self.estimator).fit(encode(features.iloc[order]), target, **options)
-        except (ValueError, TypeError, KeyError) as error:
-            raise Error(f"The learner {self.name} failed on {len(y):,} rows: {error}") from error
+            read = _narrow(model, given)
+            if not (unread := [name for name in given if name not in read]):
+                model.fit(given, target, **options)
+        except (ValueError, TypeError, KeyError, IndexError) as error:
+            raise Error(
+                f"The learner {self.name} failed on {len(y):,} rows with the columns {listed(given)}: {error}"
+            ) from error
+        if unread:
+            raise Error(
+                f"The learner's ColumnTransformer selects no {listed(unread)}, so the estimate would ignore that. Give "
+                "it to a transformer, or set remainder='passthrough'. Categories arrive with the dtype 'category'."
+            )
         if self.classifies and not hasattr(model, "predict_proba"):
             raise Error(f"The learner {self.name} gives no probabilities. Use a classifier that has predict_proba.")
 
@@ -116,7 +126,7 @@ class Learner:
             for part in parts
             if isinstance(part, ColumnTransformer)
             for *_, names in part.transformers
-            for name in (names if isinstance(names, list | tuple) else [names])
+            for name in as_names(names)
         ]
         encodes = any(isinstance(part, OneHotEncoder | OrdinalEncoder | TargetEncoder) for part in parts)
         labelled = [name for name, column in features.items() if is_categorical(column)]
@@ -132,16 +142,50 @@ class Learner:
         return lambda rows: pd.DataFrame(one_hot(rows), columns=_acceptable(header))
 
     def _weight_keyword(self) -> str:
+        """The keyword that takes weights through pipelines and searches, to the estimator inside them."""
+        from sklearn import get_config
+
         prefix, last = "", self.estimator
-        while hasattr(last, "steps"):
-            step, last = last.steps[-1]
-            prefix += f"{step}__"
-        parameters = inspect.signature(last.fit).parameters.values()
-        if not any(
-            parameter.name == "sample_weight" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters
-        ):
-            raise Error(f"The learner {type(last).__name__} takes no sample_weight, so it cannot use survey weights.")
+        while "sample_weight" not in (parameters := inspect.signature(last.fit).parameters):
+            if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+                raise Error(
+                    f"The learner {type(last).__name__} takes no sample_weight, so it cannot use survey weights."
+                )
+            if hasattr(last, "steps") and not get_config()["enable_metadata_routing"]:
+                step, last = last.steps[-1]
+                prefix += f"{step}__"
+            elif (last := _wrapped(last)) is None:
+                break
         return f"{prefix}sample_weight"
+
+
+def _wrapped(estimator: Any) -> Any:
+    """The one estimator inside a search, a calibration or a transformed target. Otherwise None."""
+    return getattr(estimator, "estimator", getattr(estimator, "regressor", None))
+
+
+def _narrow(estimator: Any, rows: pd.DataFrame) -> set[str]:
+    """Make the ColumnTransformers that receive `rows` name no other columns, and return the columns that are read.
+
+    Each level has its own columns, so a pipeline that was written for the whole table names too many for most.
+    """
+    from sklearn.compose import ColumnTransformer
+    from sklearn.utils import _safe_indexing  # public, despite its name
+
+    if hasattr(estimator, "steps"):
+        return _narrow(estimator.steps[0][1], rows)
+    if not isinstance(estimator, ColumnTransformer):
+        named = getattr(estimator, "estimators", getattr(estimator, "transformer_list", ()))
+        members = [member for _, member in named] or [_wrapped(estimator)]
+        return {name for member in members for name in (rows if member is None else _narrow(member, rows))}
+    read, narrowed = set() if estimator.remainder == "drop" else set(rows), []
+    for step, transformer, columns in estimator.transformers:
+        if absent := [name for name in as_names(columns) if isinstance(name, str) and name not in rows]:
+            columns = [name for name in as_names(columns) if name not in absent]
+        narrowed.append((step, transformer, columns))
+        read.update(pd.DataFrame(_safe_indexing(rows, columns(rows) if callable(columns) else columns, axis=1)))
+    estimator.transformers = narrowed
+    return read
 
 
 def _acceptable(header: list[str]) -> list[str]:
