@@ -92,7 +92,9 @@ class _Marks:
                     if str(kind).lower() in (*LATENT_IF, *SELECTION) and len(str(kind)) > 1:
                         self.words[str(kind).lower()] = "true"
             elif isinstance(value, str) or name in (*NODE_MARKS, *EDGE_MARKS):
-                self.words |= {} if value is None else {name: str(value).strip().lower()}
+                # Graphviz gives every node each attribute, and leaves it empty where it was not set.
+                unset = value is None or (name in (*NODE_MARKS, *EDGE_MARKS) and str(value) == "")
+                self.words |= {} if unset else {name: str(value).strip().lower()}
             else:
                 self.words[name] = ""  # a weight, or a fitted mechanism: only the name could be a mark
 

@@ -85,6 +85,7 @@ def test_a_latent_variable_stays_latent(source):
         f"digraph {{ U [style=dashed, latent=false]; {EDGES}; Y -> U [style=invis] }}",
         f"digraph {{ subgraph cluster_a {{ label=Before; U }} {{ rank=same; X, Y }} {EDGES} }}",
         GML % ("", 'observed "yes"'),
+        GML % ("", 'observed "" latent ""'),
         marked(hidden=False, weight=2.0, roles={"exposures"}),
     ],
     ids=short,
