@@ -70,6 +70,7 @@ def beside_sources(result: Hidden, ax: Axes | None = None) -> Axes:
     sources, effect = _largest(result), result.effect
     hidden, last = len(sources), len(sources) + 1.4
     ax = axes_for(ax, 8.0, 2.0 + 0.42 * (last + 1))
+    ax.use_sticky_edges = False  # or the hidden source's bar would end on the frame, and look cut off
     for row, source in enumerate(sources.values()):
         ax.barh(row, source.term.value, 0.6, color=signed_colour(source.term.value))
         ax.plot(source.term.interval(), [row, row], color=INK, linewidth=1)
