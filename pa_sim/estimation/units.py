@@ -11,13 +11,14 @@ import pandas as pd
 from pa_sim.errors import Error, whole_number
 from pa_sim.learners.units import Units
 from pa_sim.tables.cells import is_categorical, parse_column, plain, require_covariate
-from pa_sim.tables.columns import as_table, column_names, pick_columns
+from pa_sim.tables.columns import as_table, column_names, require_column
 from pa_sim.tables.outcomes import split_outcome
 from pa_sim.tables.rows import FEWEST_ROWS, Rows, numbers_of, read_rows
 from pa_sim.terms import Array
 
 # Counts are written out as rows, up to this many. Past it a row stands for several units, so the cost stops growing.
 MOST_ROWS_FROM_COUNTS = 100_000
+LEAST_COUNT_OF_A_MEAN = 5  # on average. Fewer copies of a row are more likely to come from resampling
 FEWEST_CLUSTERS = 2
 MOST_DISTINCT_WITH_COPIES = 0.95  # a few copies mislead no learner
 MOST_SHARED_BY_COPIES = 0.25  # in a table of counts, at least half of the rows repeat the covariates of another
@@ -52,12 +53,15 @@ def read_units(
     if counts is not None and isinstance(options.get("weights"), str) and options["weights"] == counts:
         raise Error(f"Column {counts!r} is given as both weights and counts. Give it one role.")
     if cluster is not None and cluster not in (*labels, *covariates):
-        labels = [*labels, cluster]
+        options["identifiers"] = [cluster]
     if counts is None:
         rows, each = read_rows(data, labels=labels, covariates=covariates, fewest=fewest, **options), None
     else:
         # What makes a covariate an identifier, or the rows too few, is judged once they are repeated.
-        rows, each = _repeated(read_rows(data, labels=[*covariates, *labels, counts], fewest=1, **options), counts)
+        cells = read_rows(data, labels=[*covariates, *labels, counts], fewest=1, **options)
+        rows, each = _repeated(cells, counts)
+        if (outcome := options.get("outcome")) and len(rows.frame) >= LEAST_COUNT_OF_A_MEAN * len(cells.frame):
+            rows = replace(rows, notes=rows.notes + _note_on_means(cells.frame.drop(columns=counts), outcome))
         if len(rows.frame) < fewest:
             raise Error(f"Too few rows: {counts!r} adds up to {len(rows.frame)}, and at least {fewest} are needed.")
         for name in covariates:
@@ -108,8 +112,19 @@ def _repeated(rows: Rows, name: str) -> tuple[Rows, Array | None]:
     for column in frame.select_dtypes("category"):
         frame[column] = frame[column].cat.remove_unused_categories()
     weights = rows.weights[source] * each
-    repeated = replace(rows, frame=frame, weights=weights / weights.mean() if len(source) else weights)
+    weights = weights / weights.mean() if len(source) else weights
+    repeated = replace(rows, frame=frame, weights=weights, places=rows.places[source])
     return repeated, each if (each > 1).any() else None
+
+
+def _note_on_means(cells: pd.DataFrame, outcome: str) -> tuple[str, ...]:
+    """A table of rates and their denominators looks like a table of counts, but has lost the outcome's spread."""
+    if not (cells[outcome] % 1).any() or cells.shape[1] < 2 or cells.drop(columns=outcome).duplicated().any():
+        return ()
+    return (
+        f"Each combination of values has one {outcome!r}. If that is a mean or a rate, the errors miss the spread "
+        "around it and are too small. Give each value of the outcome its own row and count.",
+    )
 
 
 def require_sample(data: Any, rows: Rows, outcome: str, weights: Any) -> None:
@@ -117,19 +132,33 @@ def require_sample(data: Any, rows: Rows, outcome: str, weights: Any) -> None:
     if not np.ptp(rows.weights) or len(rows.frame) > MOST_ROWS_IN_DOUBT:
         return
     tabulated = _is_tabulated(rows.frame, outcome)
-    if not tabulated and isinstance(weights, str) and rows.frame.duplicated().mean() > 0.4:
-        table = as_table(data)  # other columns may split the cells further, which at least halves the distinct rows
-        own = pick_columns(table, [split_outcome(outcome, column_names(table))[0], weights])
-        whole = pd.DataFrame(table if isinstance(table, pd.DataFrame) else table.to_pandas())
-        others = [column for _, column in whole.items() if not any(column.equals(mine) for mine in own.values())]
-        keys = [next(iter(own.values())), *others]
-        tabulated = _is_tabulated(pd.DataFrame({k: key.astype(str).to_numpy() for k, key in enumerate(keys)}), 0)
+    # Other columns may split the cells further, which makes half the rows repeat, or fewer if some cells are empty.
+    if not tabulated and rows.frame.duplicated().mean() > 0.2:
+        tabulated = _is_tabulated(_dimensions(as_table(data), outcome, weights), 0)
     if tabulated:
         name = weights if isinstance(weights, str) else "n"
         raise Error(
             "This looks like a table of counts: each combination of values has exactly one row. As weights, the counts "
             f"would make a sample of only {len(rows.frame):,} people. Pass counts={name!r} in place of weights."
         )
+
+
+def _dimensions(table: Any, outcome: str, weights: Any) -> pd.DataFrame:
+    """The outcome, as column 0, and the other columns that a table of counts could be classified by.
+
+    Each repeats, as row numbers don't, and splits the cells of those with fewer values, as labels and totals don't.
+    """
+    header = column_names(table)
+    whole = table if isinstance(table, pd.DataFrame) else table.to_pandas(ignore_metadata=True)
+    codes = [pd.factorize(column.astype(str), use_na_sentinel=False)[0] for _, column in whole.items()]
+    kept = [cells := codes[require_column(split_outcome(outcome, header)[0], header)]]
+    if isinstance(weights, str):
+        del codes[require_column(weights, header)]
+    for code in sorted(codes, key=np.max):
+        finer = pd.factorize(cells * len(code) + code)[0]
+        if code.max() + 1 < len(code) / 2 and finer.max() > cells.max():
+            kept, cells = [*kept, code], finer
+    return pd.DataFrame(dict(enumerate(kept)))
 
 
 def _is_tabulated(frame: pd.DataFrame, outcome: Any) -> bool:

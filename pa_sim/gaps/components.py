@@ -121,6 +121,7 @@ def additive_components(
     interactions: int = 2,
     covariates: Sequence[str] | None = None,
     categorical: Collection[str] = (),
+    missing: Collection[object] = (),
     weights: Any = None,
     cluster: str | None = None,
     counts: str | None = None,
@@ -145,6 +146,8 @@ def additive_components(
         The columns to pass to `f`. The default is all of them.
     categorical
         Columns of numbers that stand for categories.
+    missing
+        Cells that mark a missing value, as in `oaxaca`. Such rows are dropped.
     weights
         A column of weights, or one weight for each row.
     cluster, counts
@@ -168,6 +171,7 @@ def additive_components(
         {"data": data} if other is None else {"data": data, "other": other},
         covariates=covariates,
         categorical=categorical,
+        missing=missing,
         weights=weights,
         cluster=cluster,
         counts=counts,

@@ -33,6 +33,7 @@ def misattribution(
     interactions: int = 2,
     covariates: Sequence[str] | None = None,
     categorical: Collection[str] = (),
+    missing: Collection[object] = (),
     weights: str | None = None,
     cluster: str | None = None,
     counts: str | None = None,
@@ -50,7 +51,7 @@ def misattribution(
         Each population's covariates: a DataFrame, a file, or draws from `pa.sample`.
     components
         "fanova" or "ale", which follow each population; or "shared" or "uniform", which use one measure for both.
-    interactions, covariates, categorical
+    interactions, covariates, categorical, missing
         As in `additive_components`.
     weights, cluster, counts
         Columns that both tables have, as in `oaxaca`. A label of `cluster` means the same cluster in both.
@@ -69,6 +70,7 @@ def misattribution(
         {"baseline": baseline, "other": other},
         covariates=covariates,
         categorical=categorical,
+        missing=missing,
         weights=weights,
         cluster=cluster,
         counts=counts,

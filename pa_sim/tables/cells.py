@@ -31,7 +31,12 @@ ANSWERS = TRUTH | {"yes": "1", "no": "0"}
 # How R and NumPy write a gap. Among numbers they can mean nothing else; among labels, NA may be North America.
 GAPS_AMONG_NUMBERS = ("NA", "NaN", "nan")
 DOUBTFUL_LABELS = ("na", "n/a", "#n/a", "nan", "null", "<na>", "?", ".", "-")
-NO_ANSWER = re.compile(r"refus\w+|(do not|don.?t) know|no answer|not (applicable|stated)|missing|unknown|n/?a|dk")
+# How surveys label the codes of their gaps, often after the code itself: "-9. Refused", "Don't know/Not sure".
+NO_ANSWER = re.compile(
+    r"[\W\d]*(refus\w+|declined to|(do not|don.?t) know|no (answer|response)|prefer not|inapplicable|missing|unknown"
+    r"|not (applicable|stated|asked|answered|ascertained|in universe)|n/?a|dk|iap|niu)\b"
+)
+NINES = re.compile(r"9+[6-9]")
 DRESSED_NUMBER = "[-+\u2212($€£¥' ]*[.,]?[0-9][0-9.,'\u2019 \u00a0\u202f]*(?:[eE][+-]?[0-9]+)?[-)%$€£¥ ]*"
 NUMBER_WITH_UNIT = "[-+]?[0-9][0-9.,]* ?[A-Za-z°/]+"
 MOST_LABELS_LIKE_1ST = 12
@@ -80,6 +85,19 @@ def parse_cells(
     return _checked(column, values, missing)
 
 
+def parse_identifiers(column: pd.Series, *, category: bool, missing: Collection[object]) -> Cells:
+    """`parse_cells`, for a column whose cells are only the same or different. So 1.1 is not 1.10, and 2A is a label."""
+    if category or column.dtype.kind in "biuf":
+        return parse_cells(column, category=category, missing=missing)
+    text = _Text(column, missing)
+    gaps = text.among(GAPS_AMONG_NUMBERS)
+    if (text.matching(DRESSED_NUMBER) | text.gaps | gaps).all():
+        text.gaps |= gaps
+    else:
+        text.require_distinct_labels()
+    return text.categories()
+
+
 def _plain_numbers(cells: Text, decimal: str | None) -> Array | None:
     """A clean column of numbers, the usual case, which needs no closer look. Otherwise None."""
     with suppress(pa.ArrowInvalid):
@@ -107,10 +125,28 @@ def _labelled(
         unique = {code: label if shared[label] == 1 else f"{label} ({plain(code)})" for code, label in labels.items()}
         return _Text(pd.Series(codes).map({code: unique.get(code, code) for code in used}), ()).categories()
     for code in used:
-        if NO_ANSWER.fullmatch(folded(labels.get(code, ""))):
+        if code in labels and (NO_ANSWER.match(folded(labels[code])) or _stands_apart(code, used, labels)):
             place = place_of(name, int(np.argmax(codes == code)), code)
-            raise Error(f"{place}, which is labelled {labels[code]!r}. List it in `missing`, to drop such rows.")
+            raise Error(
+                f"{place}, which is labelled {labels[code]!r}. List it in `missing`, to drop such rows. If it is a "
+                "real value, load the file's codes yourself and pass the DataFrame."
+            )
     return codes
+
+
+def _stands_apart(code: float, used: list[float], labels: Mapping[float, str]) -> bool:
+    """Whether a labelled code lies where surveys of any language put gaps: below zero, or at 99 far above the rest.
+
+    The labelled end of a scale, such as -3 to 3, or 18 to "99 or older", does not.
+
+    >>> [_stands_apart(code, [-8, 0, 18, 80, 998], {-8: "", 0: "", 80: "", 998: ""}) for code in (-8, 0, 80, 998)]
+    [True, False, False, True]
+    """
+    if code < 0:
+        coded = [other for other in labels if isinstance(other, numbers.Real)]  # Stata also labels .a to .z
+        return min(*used, *coded) != -max(*used, *coded) and all(other in labels for other in used if other < 0)
+    rest = [other for other in used if not (other in labels and NINES.fullmatch(str(plain(other))))]
+    return code not in rest and code > 1.1 * max(rest, default=code)
 
 
 class _Text:
@@ -201,6 +237,9 @@ class _Text:
             dressed = dressed | with_unit
         if dressed.any():
             self.refuse(dressed, could_be_labels=True)
+        self.require_distinct_labels()
+
+    def require_distinct_labels(self) -> None:
         keep, lowered = f"list {self.name!r} in `categorical`", compute.utf8_lower(self.distinct)
         if (doubtful := self.among(DOUBTFUL_LABELS, lowered) & ~self.gaps).any():
             raise Error(

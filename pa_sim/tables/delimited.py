@@ -49,10 +49,11 @@ def read_delimited(path: Path, encoding: str) -> tuple[pa.Table, str | None]:
     declared = re.match(r'"?sep=(.)', text, re.IGNORECASE)
     tops = {separator: _top_rows(text, separator) for separator in (declared[1] if declared else SEPARATORS)}
     separator = max(tops, key=lambda separator: _usual_width(tops[separator])[1])
-    top, (width, _) = tops[separator], _usual_width(tops[separator])
+    top, (width, usual) = tops[separator], _usual_width(tops[separator])
     if not text.strip("".join(tops) + " \n"):
         raise Error(f"{path} is empty.")
-    if not width:
+    # Between spaces, as R's write.table puts them by default, a few cells may still hold commas.
+    if not width or (2 * usual < len(top) and usual < _usual_width(_top_rows(text, " "))[1] >= len(top) - 1):
         raise Error(
             f"{path} reads as one column, starting {text.strip()[:60]!r}. Separate the cells by commas, semicolons, "
             "tabs or bars."
@@ -149,9 +150,13 @@ def _require_rectangle(text: str, separator: str, header: Row, width: int, path:
             position = row.end
             first_odd = first_odd or (row if len(row.cells) != width else None)
             if first_odd and (len(first_odd.cells) > 1 or any(row.cells[1:])):
+                shifted = first_odd.start == header.end and len(first_odd.cells) == width + 1
+                hint = " If each line starts with a row name, as from R's write.table, save it with row.names=FALSE."
                 raise Error(
                     f"{line_at(first_odd.start)} has {len(first_odd.cells)} cells, and the table has {width} columns. "
                     f"Look for a missing cell, or for {separator!r} inside a cell that has no quotes round it."
+                    + hint
+                    * shifted
                 )
     except csv.Error as error:
         raise Error(f"{line_at(position)} has a quote that does not end with its cell ({error}).") from error

@@ -19,8 +19,9 @@ FORMATS = {
     **dict.fromkeys([".sav", ".zsav"], "SPSS"),
     ".dta": "Stata",
     ".sas7bdat": "SAS",
+    ".xpt": "SAS",
 }
-UNREAD_SUFFIXES = (".rds", ".rda", ".rdata", ".json", ".zip", ".pkl")
+UNREAD_SUFFIXES = (".rds", ".rda", ".rdata", ".json", ".zip", ".xz", ".pkl")
 OPTIONS = {"encoding": ("CSV", "SPSS", "Stata", "SAS"), "decimal": ("CSV", "a workbook"), "sheet": ("a workbook",)}
 TEXT = dict.fromkeys([pa.string(), pa.large_string()], pd.StringDtype("pyarrow"))
 
@@ -90,7 +91,7 @@ def _read_labelled(path: Path, form: str, encoding: str | None) -> pd.DataFrame:
     readers: dict[str, Any] = {
         "Stata": pyreadstat.read_dta,
         "SPSS": pyreadstat.read_sav,
-        "SAS": pyreadstat.read_sas7bdat,
+        "SAS": pyreadstat.read_xport if path.suffix.lower() == ".xpt" else pyreadstat.read_sas7bdat,
     }
     try:
         table, about = readers[form](path, encoding=encoding)

@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pa_sim.errors import Error, listed
-from pa_sim.tables.cells import is_categorical, parse_cells, place_of, require_adjustable
+from pa_sim.tables.cells import is_categorical, parse_cells, parse_identifiers, place_of, require_adjustable
 from pa_sim.tables.codebook import Codebook
 from pa_sim.tables.columns import as_table, column_names, pick_columns, require_column
 from pa_sim.tables.missing import codes_by_column
@@ -35,12 +35,15 @@ class Rows:
         How many rows had a missing value.
     notes
         Sentences for the result, on what was dropped.
+    places
+        Where in the table each row was.
     """
 
     frame: pd.DataFrame
     weights: Array
     dropped: int
     notes: tuple[str, ...]
+    places: NDArray[np.intp]
 
     @property
     def diagnostics(self) -> dict[str, int]:
@@ -60,6 +63,7 @@ def read_rows(
     outcome: str | None = None,
     labels: Sequence[str] = (),
     covariates: Sequence[str] = (),
+    identifiers: Sequence[str] = (),
     weights: Any = None,
     categorical: Collection[str] = (),
     missing: Collection[object] = (),
@@ -72,9 +76,11 @@ def read_rows(
     outcome
         A column of numbers or of two labels, or "column=value" for the share of that value.
     labels
-        Columns that sort rows into groups, such as a treatment or a cluster.
+        Columns that sort rows into groups, such as a treatment.
     covariates
         Columns to adjust for. An identifier is refused.
+    identifiers
+        Columns that only tell groups of rows apart, such as a cluster.
     weights
         A column of survey weights, or one weight for each row.
     categorical
@@ -91,7 +97,7 @@ def read_rows(
     (['a', 'b'], 1)
     """
     table, value = as_table(data), None
-    header, names = column_names(table), [*covariates, *labels]
+    header, names = column_names(table), [*covariates, *labels, *identifiers]
     if outcome is not None:
         outcome_column, value = split_outcome(outcome, header)
         names.insert(0, outcome_column)
@@ -112,6 +118,8 @@ def read_rows(
         columns[outcome], notes = parse_outcome(raw[outcome_column], value, codes(outcome_column))
     for name in (*covariates, *labels):
         columns[name] = parse_cells(raw[name], category=places[name] in categories, missing=codes(name))
+    for name in identifiers:
+        columns[name] = parse_identifiers(raw[name], category=places[name] in categories, missing=codes(name))
     count, weights_column = len(raw[names[0]]), weights if isinstance(weights, str) else None
     weight = _read_weights(data, raw[weights] if weights_column else weights, count, codes(weights_column))
 
@@ -125,6 +133,7 @@ def read_rows(
     if weightless := count - dropped - len(usable):
         notes.append(f"Left out {weightless:,} rows whose weight is 0.")
     if len(usable) < fewest:
+        notes += ["If the weights say how many units each row stands for, give them as counts."] * (weights is not None)
         raise Error(" ".join([f"Too few rows: {len(usable)} can be used, and at least {fewest} are needed.", *notes]))
 
     _require_no_total({name: cells for name, cells in columns.items() if not is_categorical(cells)}, usable)
@@ -137,7 +146,7 @@ def read_rows(
         require_adjustable(name, columns[name])
     weight = weight[kept]
     frame = Codebook.of(raw[names[-1]]).attach(pd.DataFrame(columns, copy=False))
-    return Rows(frame, weight / weight.mean(), dropped, tuple(notes))
+    return Rows(frame, weight / weight.mean(), dropped, tuple(notes), kept)
 
 
 def _read_weights(data: Any, weights: Any, count: int, missing: Collection[object]) -> Array:

@@ -106,11 +106,47 @@ def test_berkeleys_counts_keep_their_sign_or_are_refused():
     assert result.causal.value == pytest.approx(by_hand, abs=0.003)
     assert result.total.diagnostics["rows"] == 4526
     split_further = pd.concat([table.assign(year=year) for year in (1973, 1974, 1975)])
-    for counted in (table, table.assign(n=table.n / 4526), split_further):
+    partly_split = split_further[:36]
+    decorated = split_further.assign(row=range(72), share=lambda t: t.n / t.n.sum(), word=lambda t: t.admitted == 1)
+    with pytest.raises(pa.Error, match="table of counts"):
+        pa.total_variation_from_data(decorated, *question, confounders=["department"], weights=decorated.n)
+    with pytest.raises(pa.Error, match="give them as counts"):
+        pa.total_variation_from_data(table[table.department < "C"], *question, confounders=["department"], weights="n")
+    for counted in (table, table.assign(n=table.n / 4526), split_further, decorated, partly_split):
         with pytest.raises(pa.Error, match=r"table of counts.* counts='n'"):
             pa.total_variation_from_data(counted, *question, confounders=["department"], weights="n")
     with pytest.raises(pa.Error, match="table of counts"):
         pa.explain_gap(table, "admitted", "man", ["department"], baseline=0, weights="n")
+
+
+def test_a_table_of_rates_is_told_that_its_errors_are_too_small():
+    table = berkeley().assign(admitted=lambda t: t.admitted * t.n).groupby(["man", "department"]).sum().reset_index()
+    options = {"confounders": ["department"], "counts": "n"}
+    rates = pa.spurious_from_data(table.assign(admitted=table.admitted / table.n), "man", "admitted", 1, **options)
+    assert "a mean or a rate" in rates.notes[0]
+    assert not pa.spurious_from_data(berkeley().eval("admitted = admitted / 2"), "man", "admitted", 1, **options).notes
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda k: f"{k // 12}.{k % 12 + 1}",  # a school and its class, so 1.1 is not 1.10
+        lambda k: f"{k}A" if k % 7 == 0 else str(k),
+        lambda k: pd.Timestamp("2020-01-01") + pd.Timedelta(days=k),
+    ],
+)
+def test_a_clusters_label_may_look_like_anything(spell):
+    table = people(600).assign(k=np.arange(600) % 36)
+    found, expected = (
+        pa.oaxaca(rows, "Y", "X", NAMES, baseline=0, cluster="k").gap
+        for rows in (table.assign(k=table.k.map(spell)), table)
+    )
+    assert (found.se, found.diagnostics["clusters"]) == (pytest.approx(expected.se), 36)
+
+
+def test_rs_gap_among_numbered_clusters_is_no_cluster():
+    table = people(600).assign(k=["NA", *(str(k % 36) for k in range(599))])
+    assert pa.oaxaca(table, "Y", "X", NAMES, baseline=0, cluster="k").gap.diagnostics["dropped"] == 1
 
 
 def test_a_census_costs_no_more_than_a_sample():

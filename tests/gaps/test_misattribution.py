@@ -125,6 +125,22 @@ def test_shuffling_rows_changes_nothing():
     assert pa.misattribution(product, *shuffled).to_dict() == pa.misattribution(product, here, there).to_dict()
 
 
+def test_tied_rows_with_weights_may_come_in_any_order():
+    tables = [table.round().assign(w=np.arange(300) % 7 + 1) for table in populations((1, 1), 0.3, 300)]
+    found, expected = (pa.misattribution(product, *rows, weights="w") for rows in ([t[::-1] for t in tables], tables))
+    assert [term.se for term in found.values()] == pytest.approx([term.se for term in expected.values()])
+
+
+def test_missing_codes_drop_their_rows():
+    here, there = populations((1, 1), 0.3, 300)
+    coded = here.assign(x1=here.x1.mask(here.index < 5, -99))
+    assert values(pa.misattribution(product, coded, there, missing=[-99])) == pytest.approx(
+        values(pa.misattribution(product, here[5:], there))
+    )
+    sizes = pa.additive_components(product, coded, missing={"x1": -99}).sizes
+    assert dict(sizes) == pytest.approx(dict(pa.additive_components(product, here[5:]).sizes))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -88,6 +88,7 @@ WRITERS = {
     "a.dta": lambda table, path: table.to_stata(path, version=118),
     "old.dta": lambda table, path: table.to_stata(path),
     "labels.dta": lambda table, path: table.astype({"sex": "category", "city": "category"}).to_stata(path, version=118),
+    "a.xpt": lambda table, path: pyreadstat.write_xport(table, path),
     "a.sav": lambda table, path: pyreadstat.write_sav(table, path),
 }
 
@@ -216,6 +217,8 @@ def with_line(line, place=100):
         ("a.csv", HEADER, {}, "Too few rows: 0"),
         ("a.csv", BODY, {}, "no column 'score'"),
         ("a.csv", "sex age\nmale 3\n", {}, "one column"),
+        ("a.txt", "sex age city\n" + 'male 3 "Bern, BE"\nmale 4 Basel\nmale 5 Chur\n' * 9, {}, "one column"),
+        ("a.tsv", TABLE.to_csv(sep="\t", index_label=False), {}, "Line 2 .* row.names=FALSE"),
         ("a.csv", "Title\n\n" + CSV + "male,3,5,Bern,1\n", {}, "Line 304 .* 5 cells"),
         ("a.csv", CSV + "male,3", {}, "Line 302 .* 2 cells"),
         ("a.csv", with_line("male"), {}, "Line 101 .* 1 cells"),
@@ -340,3 +343,33 @@ def test_the_commands_take_the_options_of_a_file(command, saved, tmp_path, capsy
     assert answer(path, "--encoding cp1252 --decimal , --missing age=30 --missing n/a") == expected
     workbook(tmp_path / "a.xlsx", Old=ROWS[:2], New=[list(table), *table.to_numpy().tolist()])
     assert answer(tmp_path / "a.xlsx", "--sheet New --missing age=30,999") == expected
+
+
+def with_a_label(code, label, tmp_path):
+    table = TABLE.assign(age=TABLE["age"].mask(TABLE.index < 3, code))
+    pyreadstat.write_dta(table, tmp_path / "a.dta", variable_value_labels={"age": {code: label}})
+    return table, tmp_path / "a.dta"
+
+
+@pytest.mark.parametrize(
+    ("code", "label"),
+    [(7, "Don't know/Not sure"), (0, "NIU (not in universe)"), (8, "8. Refused"), (-1, "keine Angabe"), (998, "NSP")],
+)
+def test_a_surveys_code_for_a_gap_is_not_taken_as_a_number(code, label, tmp_path):
+    table, path = with_a_label(code, label, tmp_path)
+    with pytest.raises(pa.Error, match=f"holds {code} .* labelled"):
+        rows_of(path)
+    assert_same_rows(path, table.assign(age=table["age"].mask(table["age"] == code)), missing={"age": code})
+
+
+@pytest.mark.parametrize(("code", "label"), [(0, "Under a year"), (90, "90 or older")])
+def test_the_labelled_end_of_a_range_is_a_number(code, label, tmp_path):
+    table, path = with_a_label(code, label, tmp_path)
+    assert_same_rows(path, table)
+
+
+def test_a_labelled_scale_may_run_below_zero(tmp_path):
+    labels = dict(zip(range(-2, 3), ["Declined a lot", "Declined", "Same", "Rose", "Rose a lot"], strict=True))
+    table = TABLE.assign(score=TABLE.index % 4 - 2.0)
+    pyreadstat.write_sav(table, tmp_path / "a.sav", variable_value_labels={"score": labels})
+    assert_same_rows(tmp_path / "a.sav", table)

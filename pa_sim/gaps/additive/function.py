@@ -20,7 +20,6 @@ from pa_sim.tables.columns import as_table, column_names, load_columns
 from pa_sim.tables.rows import as_names, numbers_of
 from pa_sim.terms import Array
 
-ROW = "(row number)"
 ROWS_IN_QUICK_LOOK = 256
 
 
@@ -140,6 +139,7 @@ def read_function(
     *,
     covariates: Any,
     categorical: Collection[str],
+    missing: Collection[object],
     weights: Any,
     cluster: str | None,
     counts: str | None,
@@ -157,22 +157,21 @@ def read_function(
     if not names:
         raise Error("There are no covariates. Give a table with at least one column.")
 
-    frames, originals, units, labels, notes = [], [], [], list[pd.Series](), list[str]()
+    frames, places, originals, units, labels, notes = [], [], [], [], list[pd.Series](), list[str]()
     for role, table in loaded.items():
         try:
             raw = load_columns(table, list(dict.fromkeys([*names, *roles])))
             raw.index = table.index if isinstance(weights, pd.Series) and hasattr(table, "index") else raw.index
-            raw[ROW] = np.arange(len(raw))
             options = {"weights": weights, "cluster": cluster, "counts": counts, "categorical": categorical}
-            rows, own = read_units(raw, labels=[*names, ROW], **options)
+            rows, own = read_units(raw, labels=names, missing=missing, **options)
         except Error as error:
             raise Error(f"In {role}: {error}") from None
-        frames.append(rows.frame[[*names, ROW]])
+        frames.append(rows.frame[names])
+        places.append(rows.places)
         originals.append(raw)
         units.append(own)
-        labels += [] if cluster is None else [rows.frame[cluster].astype(object)]
+        labels += [] if cluster is None else [rows.frame[cluster].astype(object).map(plain).astype(str)]
         notes += [f"In {role}: {note}" for note in rows.notes]
-    places = [frame.pop(ROW).to_numpy(dtype=np.intp) for frame in frames]
     columns = tuple(_unite(name, frames, originals, places) for name in names)
 
     populations = [population_of(frame, own.weights) for frame, own in zip(frames, units, strict=True)]
