@@ -36,7 +36,7 @@ NO_ANSWER = re.compile(
     r"[\W\d]*(refus\w+|declined to|(do not|don.?t) know|no (answer|response)|prefer not|inapplicable|missing|unknown"
     r"|not (applicable|stated|asked|answered|ascertained|in universe)|n/?a|dk|iap|niu)\b"
 )
-NINES = re.compile(r"9+[6-9]")
+NINES = re.compile(r"[89]|9+[6-9]")
 DRESSED_NUMBER = "[-+\u2212($€£¥' ]*[.,]?[0-9][0-9.,'\u2019 \u00a0\u202f]*(?:[eE][+-]?[0-9]+)?[-)%$€£¥ ]*"
 NUMBER_WITH_UNIT = "[-+]?[0-9][0-9.,]* ?[A-Za-z°/]+"
 MOST_LABELS_LIKE_1ST = 12
@@ -135,7 +135,7 @@ def _labelled(
 
 
 def _stands_apart(code: float, used: list[float], labels: Mapping[float, str]) -> bool:
-    """Whether a labelled code lies where surveys of any language put gaps: below zero, or at 99 far above the rest.
+    """Whether a labelled code lies where surveys of any language put gaps: below zero, or at 9 or 99, above the rest.
 
     The labelled end of a scale, such as -3 to 3, or 18 to "99 or older", does not.
 
@@ -145,8 +145,11 @@ def _stands_apart(code: float, used: list[float], labels: Mapping[float, str]) -
     if code < 0:
         coded = [other for other in labels if isinstance(other, numbers.Real)]  # Stata also labels .a to .z
         return min(*used, *coded) != -max(*used, *coded) and all(other in labels for other in used if other < 0)
-    rest = [other for other in used if not (other in labels and NINES.fullmatch(str(plain(other))))]
-    return code not in rest and code > 1.1 * max(rest, default=code)
+    if not NINES.fullmatch(str(plain(code))) or any(other > code and other not in labels for other in used):
+        return False
+    while code - 1 in used and code - 1 in labels:  # such codes come in runs, as 97, 98 and 99 do
+        code -= 1
+    return code > 1.1 * max((other for other in used if other < code), default=code) + 1
 
 
 class _Text:

@@ -373,3 +373,14 @@ def test_a_labelled_scale_may_run_below_zero(tmp_path):
     table = TABLE.assign(score=TABLE.index % 4 - 2.0)
     pyreadstat.write_sav(table, tmp_path / "a.sav", variable_value_labels={"score": labels})
     assert_same_rows(tmp_path / "a.sav", table)
+
+
+def test_a_nine_is_a_gap_only_where_it_is_no_step_of_the_scale(tmp_path):
+    path, steps = tmp_path / "a.sav", TABLE.assign(score=TABLE.index % 9 + 1.0)
+    labels = {"score": {code: f"Stufe {code}" for code in range(1, 10)}}
+    pyreadstat.write_sav(steps, path, variable_value_labels=labels)
+    assert_same_rows(path, steps)
+    labels = {"score": {1: "Ja", 2: "Nein", 8: "weiss nicht", 9: "keine Angabe"}}
+    pyreadstat.write_sav(steps[steps["score"].isin(labels["score"])], path, variable_value_labels=labels)
+    with pytest.raises(pa.Error, match="labelled 'keine Angabe'"):
+        rows_of(path, missing={"score": 8})
