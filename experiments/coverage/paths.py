@@ -1,6 +1,6 @@
 """How often the 95% intervals of direct, indirect and front-door effects hold the truth, and those from clusters.
 
-python -m experiments.coverage.paths [DESIGN ...] [--tables 500] [--seed 2000]
+python -m experiments.coverage.paths [DESIGN ...] [--tables 1000] [--seed 2000]
 
 Each design is a function of its noise and of any values that are set, so its truths are means of counterfactuals.
 """
@@ -55,12 +55,30 @@ def saturating(noise, x=None, m=None):
 
 
 def bounded(noise, x=None, m=None):
-    """A dose within limits, which works once it passes a soft threshold. Nothing was tuned on it."""
+    """A dose within limits, which works once it passes a soft threshold."""
     z, w = noise[0], np.abs(noise[1])
     x = 2.4 * ndtr(0.4 * z - 0.3 * w + 0.9 * noise[2]) - 0.5 if x is None else x
     m = np.sqrt(x + 1) + 0.3 * z * w + 0.7 * noise[3] if m is None else m
     y = 1.5 * expit(4 * x - 2) + 0.5 * z + np.sqrt(w) + m * (0.8 + 0.2 * x) + noise[4]
     return {"Z": z, "W": w, "X": x, "M": m, "Y": y}
+
+
+def peaked(noise, x=None, m=None):
+    """A dose that helps and then harms, with noise that grows with it. Nothing was tuned on it."""
+    z, w = noise[0], ndtr(noise[1])
+    x = np.logaddexp(0, 0.6 + 0.5 * z - w + 1.2 * noise[2]) * 1.1 - 0.4 if x is None else x
+    m = 0.9 * np.tanh(x) + w * z + 0.9 * noise[3] if m is None else m
+    y = 2.5 * (x + 0.4) * np.exp(-0.7 * x) + 0.4 * np.abs(z) + w + np.logaddexp(0, 1.5 * m)
+    return {"Z": z, "W": w, "X": x, "M": m, "Y": y + np.sqrt(0.7 + 0.4 * x) * noise[4]}
+
+
+def response(noise, x=None, m=None):
+    """A dose whose mediator and outcome are binary. Nothing was tuned on it."""
+    z, w = noise[0], 1.0 * (noise[1] > -0.4)
+    x = 0.3 + 0.35 * z + 0.3 * w + 0.8 * noise[2] if x is None else x
+    m = 1.0 * (0.7 * x + 0.3 * z + noise[3] > 0.5) if m is None else m
+    risk = expit(1.2 * np.arctan(x) + 1.1 * m + 0.5 * z * w - 0.4 * w - 1)
+    return {"Z": z, "W": w, "X": x, "M": m, "Y": 1.0 * (ndtr(noise[4]) < risk)}
 
 
 def door(noise, x=None, m=None, kind="binary"):
@@ -108,6 +126,8 @@ DESIGNS = {
     "dose-wave": (partial(dose, wave=0.3), None),
     "dose-saturating": (saturating, None),
     "dose-bounded": (bounded, None),
+    "dose-peaked": (peaked, None),
+    "dose-binary": (response, None),
     "clusters": (curved, 50),
     "door": (door, None),
     "door-binary": (partial(door, kind="events"), None),
@@ -118,7 +138,7 @@ DESIGNS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("designs", nargs="*", metavar="DESIGN", help=", ".join(DESIGNS))
-    parser.add_argument("--tables", type=int, default=500)
+    parser.add_argument("--tables", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=2000, help="the first table's; lower ones were used in tuning")
     options = parser.parse_args()
     for name in options.designs or DESIGNS:

@@ -17,7 +17,9 @@ from pa_sim.terms import Array
 
 # The chance that one kind of block enters by luck in one round. One that does is shrunk, and costs little.
 FALSE_ALARMS = 0.05
-THRESHOLDS_PER_SIDE = 20  # about how many independent tests a scan over every threshold amounts to
+# About how many independent tests a scan over every threshold amounts to. The curves take the broad part of a step,
+# and what they leave of it changes fast from one threshold to the next.
+THRESHOLDS_FOR_STEP, THRESHOLDS_PER_FURTHER_SIDE = 100, 20
 MOST_TESTED = 6  # of the many new products, only those that screen best get the exact test
 LEAST_SCREENING_Z = 1.0  # a z-score from the screening, which understates the exact test's
 MOST_PARENTS, MOST_IN_PARENT = 6, 50
@@ -175,9 +177,11 @@ class SelectionRound:
         boxes = list(dict.fromkeys([*boxes, *(Box((side,)) for box in boxes for side in box.sides)]))
         if not boxes:
             return []
-        tried = (len(splitter.covariates) * THRESHOLDS_PER_SIDE) ** np.array([len(box.sides) for box in boxes], float)
-        needed, inside = special.ndtri(FALSE_ALARMS / tried / 2) ** 2, np.array([box(self.points) for box in boxes])
-        new, residuals, chosen = self._new(inside), self.residuals, list[FeatureBlock]()
+        new, residuals = self._new(np.array([box(self.points) for box in boxes])), self.residuals
+        needed = (
+            np.array([self._critical_t(*pair, len(splitter.covariates)) for pair in zip(boxes, new, strict=True)]) ** 2
+        )
+        chosen = list[FeatureBlock]()
         for _ in boxes:
             sizes = new**2 @ self.weights + 1e-6 * self.weights.mean()
             slopes = new @ (self.weights * residuals) / sizes
@@ -191,6 +195,16 @@ class SelectionRound:
             residuals = residuals - slopes[best] * new[best]
             new = new - np.outer(new @ (self.weights * new[best]) / sizes[best], new[best])
         return chosen
+
+    def _critical_t(self, box: Box, new: Array, covariates: int) -> float:
+        """Student's, since a small box's variance rests on few draws, and a search finds those where it is low.
+
+        A binary target's variance is taken without the box, so luck can't lower it.
+        """
+        sides, shares = len(box.sides), new**2 * self.weights + 1e-100
+        tried = covariates**sides * THRESHOLDS_FOR_STEP * THRESHOLDS_PER_FURTHER_SIDE ** (sides - 1)
+        draws = shares.sum() ** 2 / (shares @ self.sample.units.own_shares(shares))
+        return float(special.stdtrit(math.inf if self.sample.binary else draws, FALSE_ALARMS / tried / 2))
 
     @property
     def _noise(self) -> float:

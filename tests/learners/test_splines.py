@@ -5,10 +5,14 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import special
+from scipy import special, stats
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from pa_sim.learners import SplineClassifier, SplineRegressor
+from pa_sim.learners.covariates import Box, Column, Covariate, Points
+from pa_sim.learners.fit import fit_curves
+from pa_sim.learners.ridge import Sample
+from pa_sim.learners.units import Units
 
 NOT_REPEATS = {"check_sample_weight_equivalence_on_dense_data": "Knots and tests count rows, whatever their weights."}
 SHAPES = {
@@ -53,6 +57,18 @@ def test_a_surface_too_faint_to_pass_a_test_is_still_fitted():
         left = fitted.predict(z.T) - z[5] - z[6]
         kept.append(left @ surface / (0.4 * surface @ surface))
     assert np.mean(kept) > 0.6
+
+
+def test_noise_seldom_passes_for_a_step():
+    """The test's level is 5%. A false step beside a dose that is asked about biases its effect."""
+    rng, stepped = np.random.default_rng(0), 0
+    for _ in range(40):
+        z = rng.normal(size=(4, 1000))
+        points = Points(dict(enumerate(z)), 1000)
+        sample = Sample(points, z.sum(0) / 2 + rng.normal(size=1000), Units(np.ones(1000)), binary=False)
+        fit = fit_curves([Covariate.fit(Column(name), points) for name in range(4)], sample)
+        stepped += any(isinstance(covariate.values, Box) for covariate in fit.ridge.basis.covariates)
+    assert stepped <= stats.binom.ppf(0.999, 40, 0.05)
 
 
 def test_an_outlying_row_is_not_squared():

@@ -16,11 +16,11 @@ from pa_sim.learners.covariates import Box, Covariate, Index
 from pa_sim.learners.curves import Indices
 from pa_sim.learners.fit import Fit, fit_curves
 from pa_sim.learners.ridge import DesignMatrix, Sample, expit, fit_ridge
-from pa_sim.learners.search import THRESHOLDS_PER_SIDE
 from pa_sim.terms import Array
 
 MOST_STEPS, CLOSE_ENOUGH = 12, 0.02  # of Fisher scoring, which stops when the log of the mean moves this little
 LONGEST_STEP = 1.5  # in the log of the mean. A longer one chases an outlier.
+THRESHOLDS_PER_SIDE = 20  # about how many distinct places a box's side could have, as its prior counts them
 LEAST_EVIDENCE = 2.5  # a log Bayes factor, which noise reaches in under 1% of blocks
 # A straight fit's draws keep this share of the pruned blocks' sd, and of how far pruning moved it. That is as if those
 # blocks were real one time in three. With all of both, intervals on a linear SCM were 1.6 times as wide as needed.
