@@ -118,12 +118,13 @@ class ResidualMoments:
         The spread of skewed noise is taken to be log-linear in the normal score of the mean, and to differ by arm.
         """
         scale = float(np.average(np.abs(y - means), weights=weights))
-        if not np.ptp(y) or not (scale := scale or float(is_binary(y))):
+        if not np.ptp(y) or not (scale := scale or float(np.ptp(y) * is_binary(y))):
             return None
         errors, standard = (y - means) / scale, (y - y.mean()) / y.std()
         if is_binary(y):
-            variances = (means * (1 - means)).clip(min=LEAST_BINARY_VARIANCE) / scale**2
-            return cls(variances - errors**2, variances * (1 - 2 * means) / scale - errors**3, scale, binary=True)
+            chances, step = (means - y.min()) / np.ptp(y), np.ptp(y) / scale
+            variances = (chances * (1 - chances)).clip(min=LEAST_BINARY_VARIANCE) * step**2
+            return cls(variances - errors**2, variances * (1 - 2 * chances) * step - errors**3, scale, binary=True)
         if abs(np.mean(standard**2 * standard)) < LEAST_SKEWNESS:
             return None
 
@@ -137,7 +138,11 @@ class ResidualMoments:
             slope = (weights * place) @ (np.abs(errors) / (spread + 1e-9)) / (weights @ place**2 + 1e-9)
             spread = spread * np.exp(place * np.clip(slope, -0.5, 0.5))
             spread = spread * in_arm(np.abs(errors) / (spread + 1e-9))
-        second, third = (np.average((errors / (spread + 1e-9)) ** power, weights=weights) for power in (2, 3))
+        # A rare count is huge beside the spread of a row with a low mean, and says little of the other rows' tails.
+        ratios = errors / (spread + 1e-9)
+        second, third = (
+            np.average(ratios**power, weights=weights * (spread + 1e-9) ** (power / 2)) for power in (2, 3)
+        )
         return cls(second * spread**2 - errors**2, third * spread**3 - errors**3, scale, binary=False)
 
     def unseen(self, slopes: Array | float, units: Units) -> tuple[float, float]:

@@ -24,7 +24,8 @@ FEWEST_IN_INDEX = 3  # a function of two lines is a surface, which the search ha
 
 
 def is_binary(y: Array) -> bool:
-    return bool(((y == 0) | (y == 1)).all() and y.any() and not y.all())
+    """Whether `y` takes two values, however they are coded."""
+    return bool((low := y.min()) < (high := y.max()) and ((y == low) | (y == high)).all())
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,12 @@ class Curve:
         return self.mean(DesignMatrix(self.basis, points).combine(self.coefficients))
 
     def mean(self, link: Array) -> Array:
-        return expit(link) if self.binary else self.centre + self.scale * link
+        return self.centre + self.scale * (expit(link) if self.binary else link)
 
 
 @dataclass(frozen=True)
 class Fit:
-    """A ridge fit to `sample`, whose target was standardised with `centre` and `scale` unless it is binary."""
+    """A ridge fit to `sample`, whose target was standardised, or put at 0 and 1, with `centre` and `scale`."""
 
     ridge: Ridge
     design: DesignMatrix
@@ -63,7 +64,8 @@ class Fit:
 
     def slope(self, mean: Array) -> Array:
         """The derivative of `mean` by the link."""
-        return mean * (1 - mean) if self.sample.binary else np.full(len(mean), self.scale)
+        above = mean - self.centre
+        return above * (1 - above / self.scale) if self.sample.binary else np.full(len(mean), self.scale)
 
     def at(self, points: Points) -> DesignMatrix:
         return DesignMatrix(self.ridge.basis, points)
@@ -119,7 +121,9 @@ def fit_curves(
         Whether the search may add `Bumps`, the one kind of block that is not made of the covariates' curves.
     """
     y = sample.y
-    centre, scale = (0.0, 1.0) if sample.binary else (float(y.mean()), float(y.std() * (np.ptp(y) > 0)))
+    centre, scale = float(y.mean()), float(y.std() * (np.ptp(y) > 0))
+    if sample.binary:
+        centre, scale = (float(y.min()), float(np.ptp(y))) if scale else (0.0, 1.0)
     sample = replace(sample, y=(y - centre) / scale if scale else np.zeros(len(y)))
     pilot, varying = sample.thinned(MOST_ROWS_TO_SEARCH), [covariate for covariate in covariates if covariate.width(1)]
     design, ridge = _refit(first_basis(varying, sample.points, focus if focus in varying else None), pilot, None)

@@ -34,7 +34,7 @@ def choose_learners(learner: Any, y: Array, seed: int) -> Learners:
     """
     if learner is None:
         return Learners()
-    binary = bool(np.isin(y, (0, 1)).all())
+    binary = is_binary(y) or not np.ptp(y)
     if isinstance(learner, tuple | list):
         if len(learner) != 2:
             raise Error("learner must be one scikit-learn estimator, or a pair: (for the outcome, for the propensity).")
@@ -66,7 +66,7 @@ class Learner:
 
     def cross_fit(self, features: pd.DataFrame, y: Array, units: Units, train: Mask) -> Array:
         """A prediction for every row, from a fit to `train` rows that never saw that row or its cluster."""
-        folds = units.folds(FOLDS, self.seed, train * (1 + y * is_binary(y[train])))
+        folds = units.folds(FOLDS, self.seed, train * (1 + (y > y.min()) * is_binary(y[train])))
         predictions = np.empty(len(y))
         for fold in np.unique(folds):
             if not (seen := train & (folds != fold)).any():
@@ -85,7 +85,8 @@ class Learner:
         # Rows arrive sorted, and a learner's own folds or early stopping would then hold out ranges of the outcome.
         order = np.random.default_rng(self.seed).permutation(len(y))
         options = {self._weight_keyword(): weights[order] / weights.mean()} if np.ptp(weights) else {}
-        target, encode = y[order].astype(int) if self.classifies else y[order], self._encoding(features)
+        low, step = (y.min(), np.ptp(y)) if self.classifies else (0.0, 1.0)
+        target, encode = (y[order] > low).astype(int) if self.classifies else y[order], self._encoding(features)
         model, given = clone(self.estimator), encode(features.iloc[order])
         try:
             read = _narrow(model, given)
@@ -111,7 +112,7 @@ class Learner:
                 raise Error(f"The learner {self.name} failed to predict: {error}") from error
             if not np.isfinite(predictions).all():
                 raise Error(f"The learner {self.name} predicted a value that is not finite. Use another learner.")
-            return predictions.astype(np.float64)
+            return np.asarray(low + step * predictions.astype(np.float64))
 
         return predict
 
