@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ ESTIMATORS = ("aipw", "plugin", "ipw")
 DEFAULT_REPLICATES, FEWEST_REPLICATES = 100, 20  # which leave a standard error uncertain by 7% and by 16%
 ADVICE = "Keep only the rows where that value occurs, merge categories, or ask about another value."
 BY_THE_DOOR = "Sensitivity is for an effect found by adjustment, and this one is by the front door."
+GAPS_IN_PATHS = "Some rows lack a value that only the split needs. To drop them and split it, name the mediators."
 NEEDS_ROBUST = 'needs estimator="aipw" and, for a continuous treatment, the default learner'
 
 
@@ -81,7 +83,15 @@ def estimate_levels(
     planned = identify(treatment, outcome, confounders, diagram, order, mediators, seed)
     table = as_table(data)
     planned = _in_columns(planned, column_names(table), diagram is not None)
-    rows, units = read_units(table, outcome=outcome, labels=[treatment], covariates=planned.columns, **reading)
+    read = partial(read_units, table, outcome=outcome, labels=[treatment], **reading)
+    rows, units = read(covariates=planned.columns)
+    if (
+        rows.dropped
+        and not planned.asked_to_split
+        and (whole := planned.unsplit(GAPS_IN_PATHS)).columns != planned.columns
+    ):
+        more = read(covariates=whole.columns)
+        planned, rows, units = (whole, *more) if more[0].dropped < rows.dropped else (planned, rows, units)
     if reading["counts"] is None:
         require_sample(table, rows, outcome, reading["weights"])
 

@@ -1,6 +1,7 @@
 """Direct and indirect effects, and the front door, against closed forms."""
 
 import pickle
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -53,6 +54,17 @@ def test_direct_and_indirect_effects_add_up_and_find_the_truth(dose):
     assert result.direct.value + result.indirect.value == pytest.approx(result.causal.value)
     assert sum(part.value for part in result.parts.values()) == pytest.approx(result.total.value)
     assert pickle.loads(pickle.dumps(result)).direct == result.direct
+
+
+def test_gaps_in_a_mediator_that_was_not_asked_about_cost_the_effect_no_rows():
+    table = mediated(4000)
+    table["M"] = table["M"].mask(table["Y"] > 3)
+    result = whole(table, diagram=MEDIATED)
+    assert_near(result.causal, DIRECT + INDIRECT, 0.1)
+    assert result.mediators == ()
+    assert "name the mediators" in str(result)
+    with warnings.catch_warnings(action="ignore"):
+        assert whole(table, diagram=MEDIATED, mediators=["M"]).causal.diagnostics["dropped"] == table["M"].isna().sum()
 
 
 @pytest.mark.parametrize(
