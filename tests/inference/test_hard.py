@@ -103,8 +103,8 @@ def test_sharp_linear_evidence_is_conditioned_on_in_closed_form():
 
 def test_a_forced_method_returns_its_wrong_number_with_a_warning():
     with pytest.warns(pa.PrecisionWarning, match="can't be trusted"):
-        estimate = pa.expect(sharp, "Z2", method="importance", **SHARP)
-    assert estimate.value < SHARP_TRUTH - 5
+        estimate = pa.expect(sharp, "Z2", method="importance", **SHARP | {"given": {"X": 30.0}})
+    assert estimate.value < 10 * SHARP_TRUTH - 5
     assert estimate.diagnostics["worst_ess"] < 2
     with pytest.warns(pa.PrecisionWarning, match="can't be trusted"):
         pa.sample(sharp, 200, method="importance", **SHARP)

@@ -59,6 +59,7 @@ class Noise:
 
     def __init__(self, leaves: Sequence[Node], ranked: Collection[Node] = ()) -> None:
         self.leaves = sorted(leaves, key=ranked.__contains__)
+        self.ranked = frozenset(ranked)
         self.sizes = [leaf.size for leaf in self.leaves]
         self.starts = dict(zip(self.leaves, accumulate(self.sizes, initial=0), strict=False))
         self.dimensions, self._normal = sum(self.sizes), sum(leaf.size for leaf in leaves if leaf not in ranked)
@@ -78,9 +79,9 @@ class Noise:
     def median(self, leaf: Node) -> float:
         return 0.0 if self.starts[leaf] < self._normal else 0.5
 
-    def ranked(self, noise: Tensor) -> Tensor:
-        """All-normal noise, with its ranked part made uniform in place."""
-        torch.special.ndtr(part := noise[self._normal :], out=part).clamp_(2**-24, 1 - 2**-24)
+    def normal(self, noise: Tensor) -> Tensor:
+        """The same noise, with its ranked part made normal in place."""
+        noise[self._normal :].mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2))
         return noise
 
     def by_leaf(self, noise: Tensor) -> dict[Node, Tensor]:

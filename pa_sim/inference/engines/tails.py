@@ -1,10 +1,10 @@
-"""Probes far outside the prior's bulk, for mass that a run would never reach.
+"""Probes far outside the prior's bulk, for mass that a run would never reach. They run on the CPU.
 
 Weights that look even say nothing of a mode that no draw has hit, or of an outcome whose mean lies in its tails.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pa_sim.inference.effort import Effort
 from pa_sim.inference.engines.lattice import Noise, log_prior_ratio
+from pa_sim.inference.engines.leaning import Lean, steepest
 from pa_sim.inference.levels import Cut
 from pa_sim.scm.expressions.graph import CPU, Node, union
 from pa_sim.scm.expressions.program import Program, evaluate
@@ -56,13 +57,15 @@ class Probes(NamedTuple):
     is_nested: bool
 
     @staticmethod
-    def of(cut: Cut, spreads: tuple[float, float] = (1.0, 1.0), outcome: Node | None = None) -> "Probes":
+    def of(
+        cut: Cut, spreads: tuple[float, float] = (1.0, 1.0), outcome: Node | None = None, looks: int = 0
+    ) -> "Probes":
         blocked = 0 if cut.pooled else cut.blocked
-        return cut.fault.graph.once(Probes._run, cut.log_weight, outcome or cut.outputs[0], blocked, spreads)
+        return cut.fault.graph.once(Probes._run, cut.log_weight, outcome or cut.outputs[0], blocked, spreads, looks)
 
     @staticmethod
-    def _run(log_weight: Node, outcome: Node, blocked: int, spreads: Sequence[float]) -> "Probes":
-        """`spreads` are those of the run, for its blocked and its free noise. The probes run on the CPU."""
+    def _run(log_weight: Node, outcome: Node, blocked: int, spreads: Sequence[float], looks: int) -> "Probes":
+        """`spreads` are those of the run, for its blocked and its free noise, which leans if it takes `looks`."""
         graph, roots, effort = outcome.graph, [log_weight, outcome], Effort.for_trials()
         mask, program = union(roots) & ~union(graph.cases), Program(roots)
         draws = min(DRAWS, max(MOST_NUMBERS // (ROWS * program.width), 4))
@@ -76,6 +79,8 @@ class Probes(NamedTuple):
                 log_prior_ratio(values, values.new_tensor(spread)),
             )
             measures.append(torch.stack([*ratios, values.abs() > FAR_DISTANCE]).sum(1))
+        if looks and noise.dimensions:
+            measures[1][1] = _leaning_log_ratio(log_weight, noise, known, spreads[1], looks, values)
         weights, values = (value.expand(ROWS, draws) for value in program(known, CPU))
         log_share = torch.where(values.isfinite() & (weights < math.inf), weights, -math.inf) - measures[1][0]
         if log_weight.mask & (blocked | union(graph.cases)):
@@ -120,6 +125,19 @@ class Probes(NamedTuple):
         return float((self.share * is_heavy) @ moves)
 
 
+def _leaning_log_ratio(
+    log_weight: Node, noise: Noise, known: Mapping[Node, Tensor], spread: float, looks: int, values: Tensor
+) -> Tensor:
+    """The log of the prior's density over a leaning run's, at free `values` in shape (dimensions, rows, draws)."""
+
+    def look(line: Tensor) -> Tensor:
+        return evaluate([log_weight], {**known, **noise.by_leaf(line[:, None, :, 0, 0, 0])}, CPU)[0].T[:, None, None]
+
+    lean = Lean.towards(look, steepest(log_weight, noise).view(-1, 1, 1, 1, 1), looks)
+    origin = lean.origin(values.mT[:, :, None, None])
+    return (log_prior_ratio(origin, values.new_tensor(spread)).sum(0) + lean.moved(origin)[1])[:, 0, 0].T
+
+
 def hides_mass(cut: Cut) -> bool:
     """Whether a row's few hundred draws from the prior would miss more than a thousandth of its posterior."""
     probes = Probes.of(cut, outcome=cut.forced.graph.constant(0.0))
@@ -128,11 +146,19 @@ def hides_mass(cut: Cut) -> bool:
     )
 
 
-def missed_by_level(cuts: Sequence[Cut], spreads: tuple[float, float]) -> Callable[[int], Array]:
-    """A function of a run's draws, which gives each level's allowance from the probes of the nearest level."""
+def missed_by_level(
+    cuts: Sequence[Cut], spreads: tuple[float, float], leaning: Collection[object] = (), looks: int = 0
+) -> Callable[[int], Array]:
+    """A function of a run's draws, which gives each level's allowance from the probes of the nearest level.
+
+    Levels whose graph is `leaning` do so after that many `looks`.
+    """
     peaked = [level for level, cut in enumerate(cuts) if cut.is_peaked]
     chosen = peaked[:: -(-len(peaked) // MOST_PROBED_LEVELS) or 1] or [0] * (not cuts[0].is_bounded)
-    probes = [Probes.of(cuts[level].pruned(), spreads) for level in chosen]
+    probes = [
+        Probes.of(cut, spreads, looks=looks) if cut.graph in leaning else Probes.of(cut.pruned(), spreads)
+        for cut in (cuts[level] for level in chosen)
+    ]
 
     def allowance(draws: int) -> Array:
         return np.interp(np.arange(len(cuts)), chosen or [0], [each.missed(draws) for each in probes] or [0.0])

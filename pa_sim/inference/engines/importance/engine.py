@@ -1,8 +1,8 @@
 """The choices that shape a run of importance sampling: guesses or none, how wide to draw, and how many free draws."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial, reduce
+from collections.abc import Sequence
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from pa_sim.inference.engines.importance.groups import Levels
 from pa_sim.inference.engines.importance.guesses import Floor, Guesses
 from pa_sim.inference.engines.importance.passes import CANDIDATES, GROUPS, Pass
 from pa_sim.inference.engines.lattice import inner_size, outer_size
+from pa_sim.inference.engines.leaning import looks, steepest
 from pa_sim.inference.engines.replicates import FEWEST_REPLICATES, MANY_CASES, CaseValues, Engine, Part, Run
 from pa_sim.inference.engines.tails import missed_by_level
 from pa_sim.inference.levels import Cut
@@ -93,8 +94,11 @@ class Importance(Engine):
             and not (wide or self.evaluator.has_seeds)
         )
         self._fit_rows, self._samples, self._wide = 0, dict[bool, Any](), wide
-        self._retrying, self._unresolved = False, 0.0
+        self._unseen = cache(partial(missed_by_level, cuts, (self.spread, self.inner_spread)))
+        self._leans, self._retrying, self._unresolved = False, False, 0.0
         self.prepare(0, 1.0)
+        if self._guessing:
+            self._lean()
         if self._guessing and min(group.guesses.evenness for group in groups if group.guesses) < LEAST_EVENNESS:
             self._guessing = False
         if wide or (self._nested and not self._guessing):  # then all levels share their draws, and errors cancel
@@ -113,7 +117,11 @@ class Importance(Engine):
         plain = Part(
             partial(self._run, False), self._plain_cost * total, 1, int(FIRST_PLAIN_ROWS * share), REPLICATES[0], most
         )
-        cost = total * draws * sum(map(len, self._nested.values())) * (1 + self._retrying)
+        cost = (
+            total
+            * (draws * (1 + self._retrying) + self._leans * looks(self.draws))
+            * sum(map(len, self._nested.values()))
+        )
         cost += self._guessing * CANDIDATES * total // (self.cases.group or 1)
         first = int(FEWEST_ROWS * max(share, 1)) if self._guessing else int(FIRST_NESTED_ROWS * share)
         replicates = REPLICATES[self._guessing]
@@ -149,18 +157,21 @@ class Importance(Engine):
             group.guesses = Guesses(roots, noise, blocked[:, group.nested], pilot, rows // size - 1, floor)
 
     def refine(self, factor: float) -> bool:
-        was_retrying, self._retrying = (
-            self._retrying,
-            factor > 1 and self._unresolved > 0 and not self.evaluator.has_seeds,
-        )
+        was_retrying = self._retrying
+        self._retrying = factor > 1 and self._unresolved > 0 and not self.evaluator.has_seeds
         if self._retrying and not was_retrying and self._unresolved < FEW_TO_RETRY:
             return True
+        if self._retrying and self._unresolved >= FEW_TO_RETRY and not self._wide:
+            self._lean()  # no sooner, since it costs a small lattice some of its smoothness
         most = MOST_DRAWS * (4 if self.inner_spread == WIDE_SPREAD else 1)
         before, self.draws = self.draws, inner_size(min(int(self.draws * factor), most))
         return self.draws != before and bool(self._nested)
 
     def unseen(self, draws: int) -> Array:
-        return self._unseen(draws)
+        # One pass draws from the prior, and so may one of several cases, whose shifts cancel.
+        leans = self._leans and not self._guessing and self.cases.total == 1
+        leaning = {group.cut.graph for group in self._nested if group.nested and leans}
+        return self._unseen(frozenset(leaning), looks(self.draws) * leans)(draws)
 
     def diagnostics(self, runs: Sequence[Run]) -> dict[str, Any]:
         weighted = [level for level, cut in enumerate(self.cuts) if cut.is_weighted]
@@ -175,9 +186,10 @@ class Importance(Engine):
         worst = int(np.argmin([draws.mean() if draws.size else math.inf for draws in effective]))
         return found | deferred_pareto_k(samples[2 * worst + 1].copy())
 
-    @cached_property
-    def _unseen(self) -> Callable[[int], Array]:
-        return missed_by_level(self.cuts, (self.spread, self.inner_spread))
+    def _lean(self) -> None:
+        self._leans = True
+        for group in filter(lambda group: group.nested, self._nested):
+            group.direction = steepest(group.cut.log_weight, self.evaluator.noise)
 
     @property
     def _room(self) -> int:

@@ -26,11 +26,14 @@ Units = tuple[Tensor, Tensor, Tensor | None]  # log weights, outcomes, and where
 
 
 class Evaluator:
-    """With `ranks`, noise that would only be turned into a uniform is drawn as one."""
+    """With `ranks`, noise that would only be turned into a uniform is drawn as one.
+
+    Nested draws are always normal, since a rank can't reach as far into a tail as some rows need.
+    """
 
     def __init__(self, cuts: Sequence[Cut], cases: CaseValues, effort: Effort, *, ranks: bool) -> None:
         self.cases, self.effort, self._is_careful = cases, effort, False
-        roots = [root for cut in cuts for root in (cut.log_weight, cut.outputs[0], cut.fault, cut.forced)]
+        roots = [root for cut in cuts for root in unranked(cut)]
         # An opaque draw is seeded by its whole batch of noise, so copies of one blocked value would differ.
         self.has_seeds = any(node.op.name == "opaque" for node in walk(roots))
         self.real = REAL if self.has_seeds or not _suits_float32(roots) else torch.float32
@@ -53,7 +56,7 @@ class Evaluator:
         self.real = REAL if error < 3 * SINGLE_PRECISION else self.real
 
     def roots(self, cut: Cut) -> list[Node]:
-        """The log weight, the outcome, the fault, and where evidence is forced."""
+        """Those of `unranked`, over the noise as `Noise.at` gives it."""
         return self._roots[cut]
 
     def program(self, *nodes: Node) -> Program:
@@ -69,7 +72,11 @@ class Evaluator:
         return self.program(*nodes)(known | self.noise.by_leaf(self.noise.at(points, None, self.real)), effort.device)
 
     def nested(self, cut: Cut, known: Mapping[Node, Tensor], shape: Sequence[int], log_prior: Tensor | None) -> Units:
-        """Units in `shape`, which is (draws, levels, cases, rows), folded into a program's two batch dimensions.
+        """Units in `shape`, which is (draws, levels, cases, rows)."""
+        return self.checked(cut, self.unchecked(unranked(cut), known, shape), log_prior)
+
+    def unchecked(self, nodes: Sequence[Node], known: Mapping[Node, Tensor], shape: Sequence[int]) -> Iterator[Tensor]:
+        """The four dimensions of `shape` are folded into a program's two.
 
         The dimension along which the most values stay the same is kept apart, so that those are computed once.
         """
@@ -81,10 +88,10 @@ class Evaluator:
             varies = value.shape[1:4].numel() > 1
             return (value.expand(-1, *rest, *value.shape[4:]) if varies else value).flatten(1, 3)
 
-        program = self.program(*self.roots(cut))
+        program = self.program(*nodes)
         values = program({leaf: folded(known[leaf]) for leaf in program.inputs}, self.effort.device)
         unfolded = (value.unflatten(1, rest if value.shape[1] > 1 else (1, 1, 1)) for value in values)
-        return self.checked(cut, (value.movedim(0, apart) for value in unfolded), log_prior)
+        return (value.movedim(0, apart) for value in unfolded)
 
     def checked(self, cut: Cut, stream: Iterator[Tensor], log_prior: Tensor | None) -> Units:
         """Takes the next values of `roots`. With care, a unit that fails is refused unless it has no weight."""
@@ -109,6 +116,11 @@ class Evaluator:
             return True
         self._is_careful, self.real = True, REAL
         return False
+
+
+def unranked(cut: Cut) -> list[Node]:
+    """The log weight, the outcome, the fault, and where evidence is forced."""
+    return [cut.log_weight, cut.outputs[0], cut.fault, cut.forced]
 
 
 def _suits_float32(roots: Sequence[Node]) -> bool:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pa_sim.inference.engines.lattice import Noise
+from pa_sim.inference.engines.links import Link
 from pa_sim.scm.expressions import arrays, ops
 from pa_sim.scm.expressions.affine import is_sum
 from pa_sim.scm.expressions.graph import REAL, Node, frontier, rewrite, substitute, union, walk
@@ -21,7 +22,9 @@ LAST_LEVELS = 2  # each runs the layers again. On neural models two halved the v
 SQUARED_SDS = 4.0  # squares level off here, so that no heavy tail takes over a regression
 
 
-def candidates(roots: Sequence[Node], noise: Noise, blocked: Blocked, pilot: Pilot) -> list[Node]:
+def candidates(
+    roots: Sequence[Node], links: Sequence[Link], noise: Noise, blocked: Blocked, pilot: Pilot
+) -> list[Node]:
     """The parts of sums, and the squares of those and of whatever a curve takes. Layers stay whole, as vectors."""
     parts, arguments = dict[Node, None](), dict[Node, None]()
     never_blocked = union(leaf for leaf, at in noise.starts.items() if not blocked[..., at].any())
@@ -35,9 +38,12 @@ def candidates(roots: Sequence[Node], noise: Noise, blocked: Blocked, pilot: Pil
                     parts[child] = None
                 if is_sum(child) != is_sum(node) and child.size == 1:
                     arguments[child] = None
-    found = [part for node in (*_with_typical_parents(roots, noise, blocked), *parts) for part in _as_features(node)]
+    logs = {log: None for link in links for log in link.logs if log.mask & ~fixed and not log.mask & never_blocked}
+    found = [
+        part for node in (*logs, *_with_typical_parents(roots, noise, blocked), *parts) for part in _as_features(node)
+    ]
     if not fixed and any(node.op.name == "matvec" and node.size >= SHORTEST_LAYER for node in walk(roots)):
-        found += [part for node in _with_typical_rest(roots, noise, blocked) for part in _as_features(node)]
+        found += [part for node in _with_typical_rest(links, noise, blocked) for part in _as_features(node)]
     sizes = np.cumsum([node.size for node in reversed(found)])
     found = found[len(found) - int((sizes <= MOST_CANDIDATES).sum()) :]
     squared = [arrays.reshape(node, ()) for node in arguments]
@@ -63,14 +69,14 @@ def _with_typical_parents(roots: Sequence[Node], noise: Noise, blocked: Blocked)
     return found
 
 
-def _with_typical_rest(roots: Sequence[Node], noise: Noise, blocked: Blocked) -> list[Node]:
-    """The links' arguments in the last levels of one order, with the free noise at its typical values.
+def _with_typical_rest(links: Sequence[Link], noise: Noise, blocked: Blocked) -> list[Node]:
+    """The links' indices in the last levels of one order, with the free noise at its typical values.
 
     A hidden layer mixes that noise into all of its units, so none of the program's own values says as much.
     """
-    links, found = [link_argument(root) for root in roots], []
+    indices, found = [link.predictor for link in links], []
     for level in blocked[0, -LAST_LEVELS:] if len(blocked) == 1 else ():
-        found += substitute(links, _typical(noise, [leaf for leaf, at in noise.starts.items() if not level[at]]))
+        found += substitute(indices, _typical(noise, [leaf for leaf, at in noise.starts.items() if not level[at]]))
     return [node for node in found if node.mask]
 
 
@@ -82,33 +88,6 @@ def _as_features(node: Node) -> list[Node]:
     if node.size >= SHORTEST_LAYER and arrays.positions_of(node) is None:
         return [ops.cast(arrays.reshape(node, (node.size,)), REAL)]
     return [ops.cast(arrays.take(node, position), REAL) for position in range(node.size)]
-
-
-def link_argument(root: Node) -> Node:
-    """The linear predictor with the most noise in it that some curve near `root` takes, or else `root` itself."""
-    sums, seen, pending = list[Node](), {root}, [root]
-    while pending:
-        node = pending.pop()
-        for child in node.inputs:
-            if is_sum(child) and not is_sum(node) and _is_predictor(child):
-                sums += [child] if child.size == 1 else []
-            elif child not in seen and child.op.name not in ("quantile", "at_rank"):
-                seen.add(child)
-                pending.append(child)
-    return max(sums, key=lambda node: node.mask.bit_count(), default=root)
-
-
-def _is_predictor(total: Node) -> bool:
-    """Whether a sum joins different things. One that only shifts, scales or adds curves of one value is in the link."""
-    noise = ~union(total.graph.cases)
-    sums = walk([total], lambda node: not is_sum(node))
-    parts = [part for node in sums for part in node.inputs if part.mask & noise and not is_sum(part)]
-    return len({part.mask & noise for part in parts}) > 1 or any(part.size > 1 for part in parts)
-
-
-def has_rest(root: Node, link: Node) -> bool:
-    """Whether some leaf reaches `root` other than through `link`."""
-    return any(node.mask and not node.inputs for node in walk([root], lambda node: node is link))
 
 
 def as_matrix(features: Sequence[Tensor]) -> Tensor:

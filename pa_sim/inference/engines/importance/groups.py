@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from pa_sim.inference.engines.importance.features import Blocked
 from pa_sim.inference.engines.importance.guesses import Guesses
@@ -22,7 +23,7 @@ class Group:
     """Levels that differ only in what they block.
 
     Weights are normalised within each row of a `nested` level, and over all rows of a `pooled` one. An `unweighted`
-    level blocks all the noise that the evidence bears on.
+    level blocks all the noise that the evidence bears on. Nested draws lean along `direction`, if there is one.
     """
 
     cut: Cut
@@ -30,6 +31,7 @@ class Group:
     pooled: range
     unweighted: range
     guesses: Guesses | None = None
+    direction: Tensor | None = None
 
     @property
     def levels(self) -> range:

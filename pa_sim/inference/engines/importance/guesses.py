@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from pa_sim.abduction import Guess
-from pa_sim.inference.engines.importance.features import Blocked, Pilot, as_matrix, candidates, has_rest, link_argument
+from pa_sim.inference.engines.importance.features import Blocked, Pilot, as_matrix, candidates
 from pa_sim.inference.engines.lattice import Noise
-from pa_sim.scm.expressions import arrays, ops
+from pa_sim.inference.engines.links import find_link
+from pa_sim.scm.expressions import arrays
 from pa_sim.scm.expressions.graph import CPU, REAL, Node, union, uploaded
 
 LEAST_GAIN = 2e-5  # the share of an index's variance that pays for a feature's time
@@ -27,6 +28,7 @@ PRIOR_ROWS = 0.1  # a ridge in sds of the indices, so that an index with few val
 BEND = 2.0  # in sds of an index. Curves that straighten beyond it left a third of the remainder that cubics did
 MOST_ZEROS = 0.01  # of the weights: with more, g may jump in ways that no smooth guess follows
 FAR_OUT, MOST_EXTREMITY = 2.5, 200.0  # in sds, where curves begin to miss; and a cap for heavy tails
+EXTREMITY_PER_DEPTH, DEEP = 10.0, 3.0  # in log g under its floor. Deeper still, one pass leaves the whole of m - m'
 REACH, FALL = 1.25, 4.0  # how far beyond a level's pilot its curves are trusted: in times its range, and in log g
 SCORING_STEPS = 4  # of Fisher's, after which the fit no longer moves
 # Where log g falls by more than this for each sd of the free part of its index, a rare draw makes up all of g, and
@@ -56,30 +58,37 @@ class Guesses:
         self, roots: Sequence[Node], noise: Noise, blocked: Blocked, pilot: Pilot, runs: int, floor: Floor
     ) -> None:
         """`roots` are the log weight and the outcome. The fit takes three runs of `pilot`, or `runs` and two."""
-        links = [link_argument(root) for root in roots]
-        self._noise, self._rests = noise, [at for at in (0, 1) if has_rest(roots[at], links[at])]
-        links = [ops.cast(arrays.reshape(link, ()), REAL) for link in links]
-        self._use(candidates(roots, noise, blocked, pilot))
-        values = pilot([*links, *roots, *self.features])
+        links = [find_link(root, noise.ranked) for root in roots]
+        indices, self._noise, self._rests = (
+            [link.predictor for link in links],
+            noise,
+            [at for at in (0, 1) if links[at].has_rest],
+        )
+        self._use(candidates(roots, links, noise, blocked, pilot))
+        values = pilot([*indices, *roots, *self.features])
         self._is_finite = all(bool(feature.sum().isfinite()) for feature in values[4:])
         moments = self._standardiser(values)
         self._gram = moments(values)
         self._select(blocked)
         for run in range(max(runs, 1)):
-            values = pilot([*links, *roots, *self.features])
+            values = pilot([*indices, *roots, *self.features])
             self._gram += moments(values) if run < runs else 0
         self._fit_links(values, self.slopes(blocked, values[0]), floor)
 
     def __call__(self, features: Sequence[Tensor], slopes: Tensor) -> Guess:
         """In shape (levels, cases or 1, rows), from the values of `features` and the `slopes` of those rows."""
-        of_weight, of_mean = self._bases(self._indices(features, slopes).clamp_(*self._reach))
+        indices = self._indices(features, slopes).clamp_(*self._reach)
+        of_weight = self._of_weight(indices)
+        of_mean = self._of_mean(indices, of_weight)
         mean, log_evidence = _combined(of_mean, self._mean), _combined(of_weight, self._log_evidence)
         return Guess(mean.clamp_(*self._outcomes), log_evidence.clamp_(min=self._least))
 
     def extremity(self, features: Sequence[Tensor], slopes: Tensor) -> Tensor:
-        """For each row, roughly how far its remainder may exceed a usual one. That is 0 unless an index is far out."""
-        squares = self._indices(features, slopes).square_().amax((0, 1, 2)).nan_to_num_(0.0)
-        return squares.div_(FAR_OUT**2).pow_(3).clamp_(max=MOST_EXTREMITY)
+        """For each row, roughly how far its remainder may exceed others': if an index is far out, or g' is floored."""
+        indices = self._indices(features, slopes)
+        depth = (self._least - _combined(self._of_weight(indices), self._log_evidence)).amax((0, 1)).clamp_(0, DEEP)
+        far = indices.square_().amax((0, 1, 2)).div_(FAR_OUT**2).pow_(3).clamp_(max=MOST_EXTREMITY)
+        return far.add_(depth, alpha=EXTREMITY_PER_DEPTH).nan_to_num_(0.0)
 
     def slopes(self, blocked: Blocked, like: Tensor) -> Tensor:
         """In shape (replicates or 1, indices, levels, features + 1): each level's least squares fit, and its constant.
@@ -172,11 +181,13 @@ class Guesses:
             total = product.add_(total) if product.shape[1] >= total.shape[1] else total.add_(product)
         return torch.reshape(total, (*slopes.shape[1:3], -1, rows))
 
-    def _bases(self, indices: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """The curves that log g' is made of, and those of m'."""
-        (a, b), (bent_a, bent_b) = indices[:2], _bent(indices[:2])
-        rests = [[indices[2 + self._rests.index(at)]] if at in self._rests else [] for at in (0, 1)]
-        return [a, a * a, bent_a, *rests[0]], [a, bent_a, b, bent_b, b / bent_b, a * b, *rests[1]]
+    def _of_weight(self, indices: Tensor) -> list[Tensor]:
+        """The curves that log g' is made of."""
+        return [a := indices[0], a * a, _bent(a), *(indices[2:3] if 0 in self._rests else ())]
+
+    def _of_mean(self, indices: Tensor, of_weight: Sequence[Tensor]) -> list[Tensor]:
+        (a, _, bent_a, *_), b, bent_b = of_weight, indices[1], _bent(indices[1])
+        return [a, bent_a, b, bent_b, b / bent_b, a * b, *(indices[-1:] if 1 in self._rests else ())]
 
     def _fit_links(self, values: Sequence[Tensor], slopes: Tensor, floor: Floor) -> None:
         """A gamma regression for g, which makes w / g' average to 1, and then a weighted one for m."""
@@ -184,7 +195,8 @@ class Guesses:
         _, _, log_weight, outcome, *features = (value[:, :rows] for value in values)
         indices = self._indices(features, slopes)[:, :, 0].nan_to_num_(0.0, 0.0, 0.0)
         self._reach = [end[..., None, None] * REACH for end in indices.aminmax(dim=2)]
-        basis, of_mean = (torch.stack([torch.ones_like(each[0]), *each], 1) for each in self._bases(indices))
+        curves = (of_weight := self._of_weight(indices)), self._of_mean(indices, of_weight)
+        basis, of_mean = (torch.stack([torch.ones_like(each[0]), *each], 1) for each in curves)
         fit, free_sd = _least_squares(basis, log_weight.clamp(min=self._floor)), (1 - indices[0].var(1)).clamp(0).sqrt()
         derivatives = torch.stack([basis[:, 0], 2 * basis[:, 1], basis[:, 1] / basis[:, 3]], 1)
         for step in range(SCORING_STEPS + 1):

@@ -3,17 +3,20 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pa_sim.abduction import Guess, Posterior, one_pass, partial_abduction, weigh
-from pa_sim.inference.engines.importance.evaluation import Evaluator
+from pa_sim.inference.engines.importance.evaluation import Evaluator, unranked
 from pa_sim.inference.engines.importance.features import Blocked
 from pa_sim.inference.engines.importance.groups import Group
 from pa_sim.inference.engines.lattice import lattice, log_prior_ratio, outer_size
+from pa_sim.inference.engines.leaning import Lean, looks
 from pa_sim.inference.engines.replicates import MANY_CASES, Block, Tally, blocks
+from pa_sim.inference.levels import Cut
 from pa_sim.scm.expressions.graph import Node, union, uploaded
 
 GROUPS = 3  # two for the jackknife, and one for the second factor of the remainder
@@ -98,7 +101,7 @@ class Pass:
         widened = evaluator.noise.within([union(group.cut.log_weight for group in levels) if only_weighted else -1])[0]
         each = np.where(widened, spread, 1.0)[:, None, None, None]
         spreads = None if spread == 1 else uploaded(each, evaluator.effort.device, evaluator.real)
-        width = max(evaluator.program(*evaluator.roots(group.cut)).width for group in levels)
+        width = max(evaluator.program(*unranked(group.cut)).width for group in levels)
         most = max(self._chunk(width) // (GROUPS * draws), 1)
         batches = (
             b for block in self._blocks(GROUPS, most) for b in self._batches(block, levels, draws, spreads, most)
@@ -138,26 +141,40 @@ class Pass:
             outer, log_chance = self._oversampled(block)
         points = shifts[:, :, None] + lattice(draws, noise.dimensions, device)[:, None, :, None, None]
         spreads = spreads if spreads is None or block.spread is None else spreads * (block.spread / self.spread)
-        inner = noise.at(points.flatten(1, 2), spreads, evaluator.real)
+        inner = noise.normal(noise.at(points.flatten(1, 2), spreads, evaluator.real))
+        ranked, outer = noise.by_leaf(outer), noise.normal(outer.clone())
         blocked = self.blocked[block.replicates] if len(self.blocked) > 1 else self.blocked
         ratios = None if self._slopes else _log_ratio(outer, block.spread), _log_ratio(inner, spreads)
         step = 1 if evaluator.has_seeds else max(most // math.prod(block.shape), 1)
         for group, every in levels.items():
             features = evaluator.program(*(group.guesses.features if group.guesses else ()))
-            guess = self._guess(group, block, features(noise.by_leaf(outer) | block.known, device))
+            guess = self._guess(group, block, features(ranked | block.known, device))
             for start in range(0, len(every), step):
                 some, own = every[start : start + step], slice(start, start + step)
+                free, log_inner = inner[:, :, None], _log_mass(ratios[1], ~blocked[0, some] & self._read[group])
+                if group.direction is not None:
+                    direction = uploaded(group.direction, device, outer.dtype).view(-1, 1, 1, 1, 1) * _by_row(
+                        ~blocked[:, some], outer
+                    )
+                    look = partial(self._looked, group.cut, block, outer, blocked[:, some])
+                    free, log_move = Lean.towards(look, direction, looks(draws)).moved(free)
+                    log_inner = log_move.transpose(0, 1) + (0 if log_inner is None else log_inner)
                 yield _Batch(
                     group,
                     some,
                     block,
-                    self._mixed(outer, inner, blocked[:, some]) | {n: v[None, None] for n, v in block.known.items()},
+                    self._mixed(block, outer, free, blocked[:, some]),
                     log_chance if self._slopes else _log_mass(ratios[0], blocked[0, some] & self._read[group]),
-                    _log_mass(ratios[1], ~blocked[0, some] & self._read[group]),
+                    log_inner,
                     guess and Guess(guess.mean[own], guess.log_evidence[own]),
                     outer,
                     blocked[:, some],
                 )
+
+    def _looked(self, cut: Cut, block: Block, outer: Tensor, blocked: Blocked, free: Tensor) -> Tensor:
+        """The log weight. A look is no draw of the model's, so it is no fault if that fails."""
+        self.evaluator.effort.spend(math.prod(shape := (*free.shape[1:3], *block.shape)))
+        return next(self.evaluator.unchecked([cut.log_weight], self._mixed(block, outer, free, blocked), shape))
 
     def _oversampled(self, block: Block) -> tuple[Tensor, Tensor]:
         """Blocked noise that favours rows where the guesses extrapolate, and the log weight that makes up for that.
@@ -179,15 +196,15 @@ class Pass:
         outer = torch.take_along_dim(values.unflatten(2, (rows, -1)), chosen[None, None], 3)[..., 0]
         return outer, (scores.mean(1) / scores.gather(1, chosen)[:, 0]).log()
 
-    def _mixed(self, outer: Tensor, inner: Tensor, blocked: Blocked) -> dict[Node, Tensor]:
+    def _mixed(self, block: Block, outer: Tensor, inner: Tensor, blocked: Blocked) -> dict[Node, Tensor]:
         """Each leaf in shape (draws, levels, cases, rows), with 1 wherever it doesn't vary."""
-        noise, outer, inner, rows = self.evaluator.noise, outer[:, None, None], inner[:, :, None], outer.shape[-1]
+        noise, outer = self.evaluator.noise, outer[:, None, None]
+        known = {leaf: values[None, None] for leaf, values in block.known.items()}
         if blocked.shape[:2] == (1, 1):  # what blocked noise alone determines is then computed once in each row
             sides = noise.by_leaf(inner), noise.by_leaf(outer)
-            return {leaf: sides[bool(blocked[0, 0, at])][leaf] for leaf, at in noise.starts.items()}
-        table = uploaded(blocked.transpose(2, 1, 0), outer.device, outer.dtype)
-        table = table.repeat_interleave(rows // len(blocked), 2, output_size=rows)[:, None, :, None]
-        return noise.by_leaf(torch.addcmul(outer * table, inner, 1 - table))
+            return known | {leaf: sides[bool(blocked[0, 0, at])][leaf] for leaf, at in noise.starts.items()}
+        table = _by_row(blocked, outer)
+        return known | noise.by_leaf(torch.addcmul(outer * table, inner, 1 - table))
 
     def _abduct(self, batch: _Batch, draws: int) -> tuple[Posterior, Guess | None]:
         shape = (GROUPS * draws, len(batch.levels), *batch.block.shape)
@@ -226,9 +243,9 @@ class Pass:
         inner = noise.at(points.flatten(1, 2), spread, evaluator.real)
         log_prior = (log_prior_ratio(inner, spread) * widened).sum(0)
         outer = batch.outer.expand(-1, *batch.block.shape)[:, case, row][:, None]
-        known = noise.by_leaf(outer.where(blocked, noise.ranked(inner)))
+        known = noise.by_leaf(outer.where(blocked, inner))
         known |= {leaf: values[case].transpose(0, 1) for leaf, values in batch.block.known.items()}
-        stream = evaluator.program(*evaluator.roots(batch.group.cut)).stream(known, effort.device)
+        stream = evaluator.program(*unranked(batch.group.cut)).stream(known, effort.device)
         log_weight, outcome, _ = evaluator.checked(batch.group.cut, stream, log_prior)
         found = weigh(
             *(v.expand(log_prior.shape).unflatten(0, (GROUPS, -1)) for v in (log_weight + log_prior, outcome))
@@ -236,6 +253,14 @@ class Pass:
         for old, new in zip(posterior, found, strict=True):
             old[..., level, case, row] = new
         effort.spend(log_prior.numel())
+
+
+def _by_row(members: Blocked, like: Tensor) -> Tensor:
+    """As numbers, in shape (dimensions, 1, levels, 1, rows or 1), where `like` ends in the rows."""
+    table, rows = uploaded(members.transpose(2, 1, 0), like.device, like.dtype), like.shape[-1]
+    if len(members) > 1:
+        table = table.repeat_interleave(rows // len(members), 2, output_size=rows)
+    return table[:, None, :, None]
 
 
 def _log_ratio(noise: Tensor, spread: Tensor | None) -> Tensor | None:
