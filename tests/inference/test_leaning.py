@@ -50,11 +50,12 @@ def test_a_dose_that_is_a_product_of_its_causes(treatment, log_likelihood, seed)
     assert_terms(result, true_terms(log_likelihood), 1e-3)
 
 
-def test_a_nearly_determined_dose_needs_no_particles():
+@pytest.mark.parametrize("shape", [60.0, 200.0])
+def test_a_nearly_determined_dose_needs_no_particles(shape):
     result = pa.spurious(
-        product_of_causes(lambda mean: dist.Gamma(200.0, 200 / mean)), "X", "Y", 1.2, tol=0.005, seed=0
+        product_of_causes(lambda mean: dist.Gamma(shape, shape / mean)), "X", "Y", 1.2, tol=0.005, seed=0
     )
-    assert_terms(result, true_terms(lambda a: stats.gamma.logpdf(1.2, 200, scale=np.exp(a) / 200)), 0.005)
+    assert_terms(result, true_terms(lambda a: stats.gamma.logpdf(1.2, shape, scale=np.exp(a) / shape)), 0.005)
     assert result.total.method == "importance"
 
 

@@ -54,9 +54,7 @@ class Lean(NamedTuple):
     def towards(cls, log_weight: Callable[[Tensor], Tensor], direction: Tensor, looks: int) -> Self:
         """To the posterior's mean on the line of `direction`. Cases take the mean of theirs, and so share draws."""
         unit = direction / direction.norm(dim=0).clamp_(min=1e-20)
-        steps = (
-            torch.arange(looks, dtype=unit.dtype, device=unit.device).sub_(looks // 2).mul_(SPACING).view(-1, 1, 1, 1)
-        )
+        steps = SPACING * (torch.arange(looks, dtype=unit.dtype, device=unit.device).view(-1, 1, 1, 1) - looks // 2)
         log_posterior = log_weight(unit * steps).nan_to_num(-math.inf, -math.inf) - steps.square() / 2
         return cls(unit, (log_posterior.softmax(0) * steps).sum(0).nan_to_num_(0.0).mean(1, keepdim=True))
 

@@ -18,7 +18,7 @@ LEAST_SHARE = 0.05  # of its least value on trial, at which a factor's log level
 
 
 class Link(NamedTuple):
-    """The `predictor` is a sum of simpler things: a linear predictor, or the log of a product whose factors have `logs`.
+    """The `predictor` is a sum in the program, or else the log of a product whose factors have `logs`.
 
     It `has_rest` if some noise reaches the root other than through it.
     """

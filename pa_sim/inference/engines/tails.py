@@ -4,7 +4,7 @@ Weights that look even say nothing of a mode that no draw has hit, or of an outc
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -44,6 +44,13 @@ def far_log_ratio(noise: Tensor, share: float) -> Tensor:
     return gap.exp().mul_(1 - share).add_(share / FAR_SPREAD).log_().sub_(gap)
 
 
+class Leaning(NamedTuple):
+    """A run's nested draws lean after so many `looks`. They alone answer a row whose log evidence is under `floor`."""
+
+    looks: int
+    floor: float
+
+
 class Probes(NamedTuple):
     """For each probe: its share of the level's mass, its outcome, its log weight in a run, and whether it is far.
 
@@ -58,14 +65,16 @@ class Probes(NamedTuple):
 
     @staticmethod
     def of(
-        cut: Cut, spreads: tuple[float, float] = (1.0, 1.0), outcome: Node | None = None, looks: int = 0
+        cut: Cut, spreads: tuple[float, float] = (1.0, 1.0), outcome: Node | None = None, leaning: Leaning | None = None
     ) -> "Probes":
         blocked = 0 if cut.pooled else cut.blocked
-        return cut.fault.graph.once(Probes._run, cut.log_weight, outcome or cut.outputs[0], blocked, spreads, looks)
+        return cut.fault.graph.once(Probes._run, cut.log_weight, outcome or cut.outputs[0], blocked, spreads, leaning)
 
     @staticmethod
-    def _run(log_weight: Node, outcome: Node, blocked: int, spreads: Sequence[float], looks: int) -> "Probes":
-        """`spreads` are those of the run, for its blocked and its free noise, which leans if it takes `looks`."""
+    def _run(
+        log_weight: Node, outcome: Node, blocked: int, spreads: Sequence[float], leaning: Leaning | None
+    ) -> "Probes":
+        """`spreads` are those of the run, for its blocked and its free noise."""
         graph, roots, effort = outcome.graph, [log_weight, outcome], Effort.for_trials()
         mask, program = union(roots) & ~union(graph.cases), Program(roots)
         draws = min(DRAWS, max(MOST_NUMBERS // (ROWS * program.width), 4))
@@ -79,8 +88,7 @@ class Probes(NamedTuple):
                 log_prior_ratio(values, values.new_tensor(spread)),
             )
             measures.append(torch.stack([*ratios, values.abs() > FAR_DISTANCE]).sum(1))
-        if looks and noise.dimensions:
-            measures[1][1] = _leaning_log_ratio(log_weight, noise, known, spreads[1], looks, values)
+        free, log_evidence = values, values.new_zeros(())
         weights, values = (value.expand(ROWS, draws) for value in program(known, CPU))
         log_share = torch.where(values.isfinite() & (weights < math.inf), weights, -math.inf) - measures[1][0]
         if log_weight.mask & (blocked | union(graph.cases)):
@@ -95,6 +103,10 @@ class Probes(NamedTuple):
                     found.expand(-1, count).logsumexp(1, True) - math.log(count)
                 )
             log_share = (log_share - log_evidence).nan_to_num(-math.inf, neginf=-math.inf)
+        if leaning and noise.dimensions:
+            in_one_pass = measures[1][1] + (log_evidence - leaning.floor).clamp(max=0).nan_to_num(0.0)
+            nested = _leaning_log_ratio(log_weight, noise, known, spreads[1], leaning.looks, free)
+            measures[1][1] = torch.maximum(in_one_pass, nested)
         log_share = (log_share - measures[0][0]).flatten().log_softmax(0).nan_to_num(-math.inf, neginf=-math.inf)
         over_prior, under_run, far = (measures[0] + measures[1]).flatten(1)
         log_run_weight = log_share + over_prior + under_run + math.log(len(log_share))
@@ -147,20 +159,13 @@ def hides_mass(cut: Cut) -> bool:
 
 
 def missed_by_level(
-    cuts: Sequence[Cut], spreads: tuple[float, float], leaning: Collection[object] = (), looks: int = 0
-) -> Callable[[int], Array]:
-    """A function of a run's draws, which gives each level's allowance from the probes of the nearest level.
-
-    Levels whose graph is `leaning` do so after that many `looks`.
-    """
+    cuts: Sequence[Cut], spreads: tuple[float, float], leanings: Sequence[Leaning | None], draws: int
+) -> Array:
+    """Each level's allowance in a run of so many draws, from the probes of the nearest level."""
     peaked = [level for level, cut in enumerate(cuts) if cut.is_peaked]
     chosen = peaked[:: -(-len(peaked) // MOST_PROBED_LEVELS) or 1] or [0] * (not cuts[0].is_bounded)
-    probes = [
-        Probes.of(cut, spreads, looks=looks) if cut.graph in leaning else Probes.of(cut.pruned(), spreads)
-        for cut in (cuts[level] for level in chosen)
-    ]
-
-    def allowance(draws: int) -> Array:
-        return np.interp(np.arange(len(cuts)), chosen or [0], [each.missed(draws) for each in probes] or [0.0])
-
-    return allowance
+    # A run leans on all of its weights, so then none is pruned.
+    probes = (
+        Probes.of(cuts[at] if leanings[at] else cuts[at].pruned(), spreads, leaning=leanings[at]) for at in chosen
+    )
+    return np.interp(np.arange(len(cuts)), chosen or [0], [each.missed(draws) for each in probes] or [0.0])

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache, partial, reduce
+from functools import partial, reduce
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from pa_sim.inference.engines.importance.passes import CANDIDATES, GROUPS, Pass
 from pa_sim.inference.engines.lattice import inner_size, outer_size
 from pa_sim.inference.engines.leaning import looks, steepest
 from pa_sim.inference.engines.replicates import FEWEST_REPLICATES, MANY_CASES, CaseValues, Engine, Part, Run
-from pa_sim.inference.engines.tails import missed_by_level
+from pa_sim.inference.engines.tails import Leaning, missed_by_level
 from pa_sim.inference.levels import Cut
 from pa_sim.inference.shapley import RandomOrders
 from pa_sim.scm.expressions.graph import walk
@@ -94,7 +95,6 @@ class Importance(Engine):
             and not (wide or self.evaluator.has_seeds)
         )
         self._fit_rows, self._samples, self._wide = 0, dict[bool, Any](), wide
-        self._unseen = cache(partial(missed_by_level, cuts, (self.spread, self.inner_spread)))
         self._leans, self._retrying, self._unresolved = False, False, 0.0
         self.prepare(0, 1.0)
         if self._guessing:
@@ -117,11 +117,8 @@ class Importance(Engine):
         plain = Part(
             partial(self._run, False), self._plain_cost * total, 1, int(FIRST_PLAIN_ROWS * share), REPLICATES[0], most
         )
-        cost = (
-            total
-            * (draws * (1 + self._retrying) + self._leans * looks(self.draws))
-            * sum(map(len, self._nested.values()))
-        )
+        units = draws * (1 + self._retrying) + self._leans * looks(self.draws)
+        cost = total * units * sum(map(len, self._nested.values()))
         cost += self._guessing * CANDIDATES * total // (self.cases.group or 1)
         first = int(FEWEST_ROWS * max(share, 1)) if self._guessing else int(FIRST_NESTED_ROWS * share)
         replicates = REPLICATES[self._guessing]
@@ -168,10 +165,13 @@ class Importance(Engine):
         return self.draws != before and bool(self._nested)
 
     def unseen(self, draws: int) -> Array:
-        # One pass draws from the prior, and so may one of several cases, whose shifts cancel.
-        leans = self._leans and not self._guessing and self.cases.total == 1
-        leaning = {group.cut.graph for group in self._nested if group.nested and leans}
-        return self._unseen(frozenset(leaning), looks(self.draws) * leans)(draws)
+        leanings = dict[int, Leaning]()
+        for group in self._nested if self._leans and self.cases.total == 1 else ():  # the shifts of cases may cancel
+            levels = self._nested[group] if group.nested else ()
+            floors = np.floor(group.guesses.floors) if group.guesses else repeat(math.inf)  # so that probes are reused
+            leanings |= {at: Leaning(looks(self.draws), floor) for at, floor in zip(levels, floors, strict=False)}
+        by_level = [leanings.get(place) for place in self.levels.places]
+        return missed_by_level(self.cuts, (self.spread, self.inner_spread), by_level, draws)
 
     def diagnostics(self, runs: Sequence[Run]) -> dict[str, Any]:
         weighted = [level for level, cut in enumerate(self.cuts) if cut.is_weighted]

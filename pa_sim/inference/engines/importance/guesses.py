@@ -51,7 +51,8 @@ class Guesses:
 
     `features` are the nodes to evaluate in each row: each layer, then the other values that all cases share, and
     then those that they don't.
-    `evenness` is the effective share of the pilot's rows under w / g', in the worst level.
+    `evenness` is the effective share of the pilot's rows under w / g', in the worst level. `floors` are the least
+    that each level's log g' can be.
     """
 
     def __init__(
@@ -214,7 +215,8 @@ class Guesses:
         # Nor does g' fall far below where the pilot last saw a weight near it.
         least = torch.maximum(least, fitted.where(ratio > 0.1, math.inf).amin(1, keepdim=True) - FALL) + shift[:, None]
         evenness = (ratio.mean(1).square() / ratio.square().mean(1)).nan_to_num(0.0).min()
-        self.evenness = float(evenness * ((log_weight == -math.inf).float().mean() < MOST_ZEROS))
+        evenness = evenness * ((log_weight == -math.inf).float().mean() < MOST_ZEROS)
+        self.evenness, *self.floors = torch.cat([evenness[None], least[:, 0]]).tolist()
         mean, self._least = _least_squares(of_mean, outcome.where(ratio > 0, 0.0), ratio), least[..., None]
         self._outcomes = outcome.where(outcome.isfinite(), 0.0).aminmax()
         self._log_evidence, self._mean = (part.T[..., None, None] for part in (fit, mean))
