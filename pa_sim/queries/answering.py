@@ -89,12 +89,12 @@ class _Pattern(Generic[Result]):
         """Sampled cases go together as far as memory allows, so that errors cancel in their differences."""
         width = sum(leaf.size for leaf in (*self.arguments.parameters, *self.arguments.sweep.values))
         most = max(BATCH_NUMBERS // (width * draws), 1)
-        step = min(max(MOST_CASES // draws, 1), most)
+        step = most_sampled = min(max(MOST_CASES // draws, 1), most)
         while len(positions):
             some, positions = positions[:step], positions[step:]
             answer, build = self._answer(some, self.setting.tol)
             yield some, answer, build
-            step = most if answer.method == "exact" else min(max(MOST_CASES // draws, 1), most)
+            step = most if answer.method == "exact" else most_sampled
 
     def _answer(self, positions: Positions, tol: float | None) -> tuple[Answer, Build[Result]]:
         arguments, effort, sweep = self.arguments, self.setting.effort, self.arguments.sweep

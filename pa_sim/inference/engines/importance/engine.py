@@ -14,7 +14,8 @@ from pa_sim.inference.effort import CPU_UNITS, Effort
 from pa_sim.inference.engines.importance.evaluation import Evaluator
 from pa_sim.inference.engines.importance.groups import Levels
 from pa_sim.inference.engines.importance.guesses import Floor, Guesses
-from pa_sim.inference.engines.importance.passes import CANDIDATES, GROUPS, Pass
+from pa_sim.inference.engines.importance.nested import CANDIDATES, GROUPS, NestedPass
+from pa_sim.inference.engines.importance.passes import Pass
 from pa_sim.inference.engines.lattice import inner_size, outer_size
 from pa_sim.inference.engines.leaning import looks, steepest
 from pa_sim.inference.engines.replicates import FEWEST_REPLICATES, MANY_CASES, CaseValues, Engine, Part, Run
@@ -216,9 +217,10 @@ class Importance(Engine):
         """A run in which some unit fails is made again with care, to find out whether that unit matters."""
         blocked, matrices = self.levels.blocked(self.evaluator.noise, replicates)
         spread = self.spread if size >= FEWEST_WIDENED_POINTS and not (is_nested and self._guessing) else 1.0
+        setting = self.evaluator, self.levels.groups, blocked, size, replicates, spread
         while True:
-            run = Pass(self.evaluator, self.levels.groups, blocked, size, replicates, spread, self._retrying)
-            if is_nested:
+            run = NestedPass(*setting, retrying=self._retrying) if is_nested else Pass(*setting)
+            if isinstance(run, NestedPass):
                 run.nested(self._nested, self.draws, self.inner_spread, only_weighted=self._wide)
             else:
                 run.plain(self._plain_cost)
