@@ -67,7 +67,9 @@ def _adds(total: Node) -> bool:
 
 
 def _multiplies(node: Node) -> bool:
-    return node.op.name in PRODUCTS | CHOICES and node.size == 1 and len(_noises(node.inputs)) > 1
+    """A case's value counts as a factor, so that one guess suits all the cases."""
+    masks = {child.mask for child in node.inputs} - {0}
+    return node.op.name in PRODUCTS | CHOICES and node.size == 1 and len(masks) > 1 and bool(_noises([node]))
 
 
 def _factors(product: Node) -> list[Node]:
