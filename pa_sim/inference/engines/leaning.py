@@ -52,11 +52,11 @@ class Lean(NamedTuple):
 
     @classmethod
     def towards(cls, log_weight: Callable[[Tensor], Tensor], direction: Tensor, looks: int) -> Self:
-        """To the posterior's mean on the line of `direction`. Cases take the mean of theirs, and so share draws."""
+        """To the posterior's mean on the line of `direction`."""
         unit = direction / direction.norm(dim=0).clamp_(min=1e-20)
         steps = SPACING * (torch.arange(looks, dtype=unit.dtype, device=unit.device).view(-1, 1, 1, 1) - looks // 2)
         log_posterior = log_weight(unit * steps).nan_to_num(-math.inf, -math.inf) - steps.square() / 2
-        return cls(unit, (log_posterior.softmax(0) * steps).sum(0).nan_to_num_(0.0).mean(1, keepdim=True))
+        return cls(unit, (log_posterior.softmax(0) * steps).sum(0).nan_to_num_(0.0))
 
     def moved(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Normal noise after the move, and the log weight that makes up for it."""

@@ -167,7 +167,7 @@ class Importance(Engine):
 
     def unseen(self, draws: int) -> Array:
         leanings = dict[int, Leaning]()
-        for group in self._nested if self._leans and self.cases.total == 1 else ():  # the shifts of cases may cancel
+        for group in self._nested if self._leans else ():
             levels = self._nested[group] if group.nested else ()
             floors = np.floor(group.guesses.floors) if group.guesses else repeat(math.inf)  # so that probes are reused
             leanings |= {at: Leaning(looks(self.draws), floor) for at, floor in zip(levels, floors, strict=False)}
