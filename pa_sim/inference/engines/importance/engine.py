@@ -152,7 +152,9 @@ class Importance(Engine):
         floor = FLOOR_FOR_DRAWS if self.cases.group else FLOOR
         for group in self._nested:
             roots, pilot = self.evaluator.roots(group.cut)[:2], partial(self.evaluator.on_pilot, size)
-            group.guesses = Guesses(roots, noise, blocked[:, group.nested], pilot, rows // size - 1, floor)
+            found = Guesses(roots, noise, blocked[:, group.nested], pilot, rows // size - 1, floor)
+            if group.guesses is None or found.evenness >= min(group.guesses.evenness / 4, LEAST_EVENNESS):
+                group.guesses = found  # or else that fit went astray, and would spoil the largest run
 
     def refine(self, factor: float) -> bool:
         was_retrying = self._retrying

@@ -24,6 +24,7 @@ LEAST_GAIN = 2e-5  # the share of an index's variance that pays for a feature's 
 CHANCE_GAIN = 3.0  # over the pilot's rows: about one useless feature in ten gains more by chance
 RIDGE, SUMMED_ROWS = 1e-5, 1024  # the ridge is above the rounding error of a float32 sum of so many rows
 DEEPEST_LOG_WEIGHT = 12.0  # below the largest, at which a weight may as well be zero
+DEEPEST_EVIDENCE = 7.0  # in log g under the mean of g. No few curves follow it further, so g' stops there
 PRIOR_ROWS = 0.1  # a ridge in sds of the indices, so that an index with few values gets a line and no wild curve
 BEND = 2.0  # in sds of an index. Curves that straighten beyond it left a third of the remainder that cubics did
 MOST_ZEROS = 0.01  # of the weights: with more, g may jump in ways that no smooth guess follows
@@ -200,18 +201,21 @@ class Guesses:
         basis, of_mean = (torch.stack([torch.ones_like(each[0]), *each], 1) for each in curves)
         fit, free_sd = _least_squares(basis, log_weight.clamp(min=self._floor)), (1 - indices[0].var(1)).clamp(0).sqrt()
         derivatives = torch.stack([basis[:, 0], 2 * basis[:, 1], basis[:, 1] / basis[:, 3]], 1)
+        deepest = log_weight.logsumexp(1) - math.log(rows) - DEEPEST_EVIDENCE
         for step in range(SCORING_STEPS + 1):
             fitted, slope = (fit[:, None] @ basis)[:, 0], (fit[:, None, 1:4] @ derivatives)[:, 0]
             is_steep = slope.abs_().mul_(free_sd[:, None]) > STEEPEST
             sd, centre = torch.std_mean(fitted, 1, keepdim=True)
             least = fitted.where(is_steep & (fitted < centre - sd), -math.inf).amax(1, keepdim=True)
             lowest = fitted.topk(int(floor.share * rows) + 1, largest=False, sorted=False).values.amax(1, keepdim=True)
-            least = torch.maximum(least, torch.minimum(lowest, centre - floor.fall))
+            least = torch.maximum(least, torch.minimum(lowest, centre - floor.fall)).clamp_(min=deepest)
             counts = (fitted >= least).to(basis.dtype)
             log_ratio = (log_weight - fitted).add_(counts.log())
             shift = (log_ratio.logsumexp(1) - counts.sum(1).log()).nan_to_num_(0.0, 0.0, 0.0)
-            ratio, fit[:, 0] = log_ratio.sub_(shift[:, None]).exp_(), fit[:, 0] + shift
-            fit += _least_squares(basis, ratio - 1, counts) if step < SCORING_STEPS else 0
+            ratio, fit[:, 0] = log_ratio.sub_(shift[:, None]).exp(), fit[:, 0] + shift
+            # A row far above g' asks for a step of its log ratio and not of the ratio, which would overshoot.
+            damping = (above := log_ratio.clamp_(min=1e-6)).expm1() / above
+            fit += _least_squares(basis, (ratio - 1) / damping, counts * damping) if step < SCORING_STEPS else 0
         # Nor does g' fall far below where the pilot last saw a weight near it.
         least = torch.maximum(least, fitted.where(ratio > 0.1, math.inf).amin(1, keepdim=True) - FALL) + shift[:, None]
         evenness = (ratio.mean(1).square() / ratio.square().mean(1)).nan_to_num(0.0).min()
