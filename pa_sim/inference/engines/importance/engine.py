@@ -48,7 +48,7 @@ ONE_PASS_COST = 2  # in unit evaluations, since the guesses take about as long a
 FIT_SHARE, FEWEST_FIT_ROWS, MOST_FIT_ROWS, FIT_RUN = 0.02, 2**11, 2**18, 2**15
 FIT_ROWS_PER_NOISE = 110  # about fifteen for each of its features
 # Posterior draws disagree most where the evidence is least likely, so no one guess suits them all there.
-FLOOR, FLOOR_FOR_DRAWS = Floor(0.002, 4.0), Floor(0.1, 1.0)
+FLOOR, FLOOR_FOR_DRAWS = Floor(0.0005, 0.0), Floor(0.1, 1.0)
 FITTED_ORDERS = 64  # the random orders on which the guesses' polynomials are fitted
 ORDERS_AT_ONCE = 128  # each keeps its own slopes in memory
 

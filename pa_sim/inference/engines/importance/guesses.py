@@ -29,8 +29,8 @@ PRIOR_ROWS = 0.1  # a ridge in sds of the indices, so that an index with few val
 BEND = 2.0  # in sds of an index. Curves that straighten beyond it left a third of the remainder that cubics did
 MOST_ZEROS = 0.01  # of the weights: with more, g may jump in ways that no smooth guess follows
 FAR_OUT, MOST_EXTREMITY = 2.5, 200.0  # in sds, where curves begin to miss; and a cap for heavy tails
-EXTREMITY_PER_DEPTH, DEEP = 10.0, 3.0  # in log g under its floor. Deeper still, one pass leaves the whole of m - m'
-REACH, FALL = 1.25, 4.0  # how far beyond a level's pilot its curves are trusted: in times its range, and in log g
+EXTREMITY_PER_DEPTH, DEEP = 20.0, 3.0  # in log g under its floor. Deeper still, one pass leaves the whole of m - m'
+REACH = 1.25  # how far beyond a level's pilot its curves are trusted, in times its range
 SCORING_STEPS = 4  # of Fisher's, after which the fit no longer moves
 # Where log g falls by more than this for each sd of the free part of its index, a rare draw makes up all of g, and
 # w / g' would have heavy tails. So g' stops falling there, and leaves those rows to the nested draws.
@@ -40,7 +40,8 @@ STEEPEST = 1.75
 class Floor(NamedTuple):
     """g' stops falling in this `share` of the rows, as far as they lie more than `fall` under its mean log.
 
-    There a heavy tail in the free noise can make w thousands of times g', so they are left to the nested draws.
+    There the curves extrapolate, and a g' that is too low costs far more than one that is too high. So those rows are
+    left to the nested draws.
     """
 
     share: float
@@ -216,8 +217,8 @@ class Guesses:
             # A row far above g' asks for a step of its log ratio and not of the ratio, which would overshoot.
             damping = (above := log_ratio.clamp_(min=1e-6)).expm1() / above
             fit += _least_squares(basis, (ratio - 1) / damping, counts * damping) if step < SCORING_STEPS else 0
-        # Nor does g' fall far below where the pilot last saw a weight near it.
-        least = torch.maximum(least, fitted.where(ratio > 0.1, math.inf).amin(1, keepdim=True) - FALL) + shift[:, None]
+        # Nor does g' fall below where the pilot last saw a weight near it.
+        least = torch.maximum(least, fitted.where(ratio > 0.1, math.inf).amin(1, keepdim=True)) + shift[:, None]
         evenness = (ratio.mean(1).square() / ratio.square().mean(1)).nan_to_num(0.0).min()
         evenness = evenness * ((log_weight == -math.inf).float().mean() < MOST_ZEROS)
         self.evenness, *self.floors = torch.cat([evenness[None], least[:, 0]]).tolist()
