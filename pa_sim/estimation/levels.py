@@ -85,11 +85,8 @@ def estimate_levels(
     planned = _in_columns(planned, column_names(table), diagram is not None)
     read = partial(read_units, table, outcome=outcome, labels=[treatment], **reading)
     rows, units = read(covariates=planned.columns)
-    if (
-        rows.dropped
-        and not planned.asked_to_split
-        and (whole := planned.unsplit(GAPS_IN_PATHS)).columns != planned.columns
-    ):
+    whole = planned if planned.asked_to_split else planned.unsplit(GAPS_IN_PATHS)
+    if rows.dropped and whole.columns != planned.columns:
         more = read(covariates=whole.columns)
         planned, rows, units = (whole, *more) if more[0].dropped < rows.dropped else (planned, rows, units)
     if reading["counts"] is None:

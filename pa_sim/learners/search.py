@@ -178,10 +178,8 @@ class SelectionRound:
         if not boxes:
             return []
         new, residuals = self._new(np.array([box(self.points) for box in boxes])), self.residuals
-        needed = (
-            np.array([self._critical_t(*pair, len(splitter.covariates)) for pair in zip(boxes, new, strict=True)]) ** 2
-        )
-        chosen = list[FeatureBlock]()
+        critical = [self._critical_t(box, own, len(splitter.covariates)) for box, own in zip(boxes, new, strict=True)]
+        needed, chosen = np.square(critical), list[FeatureBlock]()
         for _ in boxes:
             sizes = new**2 @ self.weights + 1e-6 * self.weights.mean()
             slopes = new @ (self.weights * residuals) / sizes

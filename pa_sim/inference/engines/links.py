@@ -73,7 +73,7 @@ def _multiplies(node: Node) -> bool:
 
 
 def _factors(product: Node) -> list[Node]:
-    """Also those of the products that a factor is made of. An exponential is left out, since its log is there."""
+    """Also those of the products that a factor is made of. Constant multiples are taken off."""
     inside = walk([product], lambda node: not (is_sum(node) or node.op.name in PRODUCTS | CHOICES))
     factors = (factor for node in inside if node.op.name in PRODUCTS and not is_sum(node) for factor in node.inputs)
     found = dict[Node, None]()

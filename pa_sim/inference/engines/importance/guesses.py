@@ -62,11 +62,8 @@ class Guesses:
     ) -> None:
         """`roots` are the log weight and the outcome. The fit takes three runs of `pilot`, or `runs` and two."""
         links = [find_link(root, noise.ranked) for root in roots]
-        indices, self._noise, self._rests = (
-            [link.predictor for link in links],
-            noise,
-            [at for at in (0, 1) if links[at].has_rest],
-        )
+        indices = [link.predictor for link in links]
+        self._noise, self._rests = noise, [at for at in (0, 1) if links[at].has_rest]
         self._use(candidates(roots, links, noise, blocked, pilot))
         values = pilot([*indices, *roots, *self.features])
         self._is_finite = all(bool(feature.sum().isfinite()) for feature in values[4:])
