@@ -28,7 +28,7 @@ Units = tuple[Tensor, Tensor, Tensor | None]  # log weights, outcomes, and where
 class Evaluator:
     """With `ranks`, noise that would only be turned into a uniform is drawn as one.
 
-    Nested draws are always normal, since a rank can't reach as far into a tail as some rows need.
+    Nested draws are normal. Where weights are peaked they stay so, since a rank can't reach as far as some rows need.
     """
 
     def __init__(self, cuts: Sequence[Cut], cases: CaseValues, effort: Effort, *, ranks: bool) -> None:
@@ -73,10 +73,12 @@ class Evaluator:
 
     def nested(self, cut: Cut, known: Mapping[Node, Tensor], shape: Sequence[int], log_prior: Tensor | None) -> Units:
         """Units in `shape`, which is (draws, levels, cases, rows)."""
-        return self.checked(cut, self.unchecked(unranked(cut), known, shape), log_prior)
+        return self.checked(cut, self.unchecked(cut, known, shape), log_prior)
 
-    def unchecked(self, nodes: Sequence[Node], known: Mapping[Node, Tensor], shape: Sequence[int]) -> Iterator[Tensor]:
-        """The four dimensions of `shape` are folded into a program's two.
+    def unchecked(
+        self, cut: Cut, known: Mapping[Node, Tensor], shape: Sequence[int], count: int = 4
+    ) -> Iterator[Tensor]:
+        """The first `count` roots. The four dimensions of `shape` are folded into a program's two.
 
         The dimension along which the most values stay the same is kept apart, so that those are computed once.
         """
@@ -88,8 +90,10 @@ class Evaluator:
             varies = value.shape[1:4].numel() > 1
             return (value.expand(-1, *rest, *value.shape[4:]) if varies else value).flatten(1, 3)
 
-        program = self.program(*nodes)
-        values = program({leaf: folded(known[leaf]) for leaf in program.inputs}, self.effort.device)
+        program = self.program(*(unranked(cut) if cut.is_peaked else self.roots(cut))[:count])
+        ranked = frozenset() if cut.is_peaked else self.noise.ranked
+        inputs = {leaf: folded(_rank(known[leaf]) if leaf in ranked else known[leaf]) for leaf in program.inputs}
+        values = program(inputs, self.effort.device)
         unfolded = (value.unflatten(1, rest if value.shape[1] > 1 else (1, 1, 1)) for value in values)
         return (value.movedim(0, apart) for value in unfolded)
 
@@ -121,6 +125,10 @@ class Evaluator:
 def unranked(cut: Cut) -> list[Node]:
     """The log weight, the outcome, the fault, and where evidence is forced."""
     return [cut.log_weight, cut.outputs[0], cut.fault, cut.forced]
+
+
+def _rank(noise: Tensor) -> Tensor:
+    return torch.clamp_(torch.special.ndtr(noise), 2**-24, 1 - 2**-24)
 
 
 def _suits_float32(roots: Sequence[Node]) -> bool:

@@ -115,7 +115,7 @@ class NestedPass(Pass):
     def _looked(self, cut: Cut, block: Block, outer: Tensor, blocked: Blocked, free: Tensor) -> Tensor:
         """The log weight. A look is no draw of the model's, so it is no fault if that fails."""
         self.evaluator.effort.spend(math.prod(shape := (*free.shape[1:3], *block.shape)))
-        return next(self.evaluator.unchecked([cut.log_weight], self._mixed(block, outer, free, blocked), shape))
+        return next(self.evaluator.unchecked(cut, self._mixed(block, outer, free, blocked), shape, count=1))
 
     def _oversampled(self, block: Block) -> tuple[Tensor, Tensor]:
         """Blocked noise that favours rows where the guesses extrapolate, and the log weight that makes up for that.
