@@ -96,10 +96,10 @@ class Importance(Engine):
             and not (wide or self.evaluator.has_seeds)
         )
         self._fit_rows, self._samples, self._wide = 0, dict[bool, Any](), wide
-        self._leans, self._retrying, self._unresolved = False, False, 0.0
+        self._leans, self._retrying, self._unresolved = self._guessing, False, 0.0
         self.prepare(0, 1.0)
-        if self._guessing:
-            self._lean()
+        for group in self._nested if self._leans else ():  # a small lattice would lose more smoothness than it gained
+            group.direction = steepest(group.cut.log_weight, self.evaluator.noise)
         if self._guessing and min(group.guesses.evenness for group in groups if group.guesses) < LEAST_EVENNESS:
             self._guessing = False
         if wide or (self._nested and not self._guessing):  # then all levels share their draws, and errors cancel
@@ -161,8 +161,6 @@ class Importance(Engine):
         self._retrying = factor > 1 and self._unresolved > 0 and not self.evaluator.has_seeds
         if self._retrying and not was_retrying and self._unresolved < FEW_TO_RETRY:
             return True
-        if self._retrying and self._unresolved >= FEW_TO_RETRY and not self._wide:
-            self._lean()  # no sooner, since it costs a small lattice some of its smoothness
         most = MOST_DRAWS * (4 if self.inner_spread == WIDE_SPREAD else 1)
         before, self.draws = self.draws, inner_size(min(int(self.draws * factor), most))
         return self.draws != before and bool(self._nested)
@@ -188,11 +186,6 @@ class Importance(Engine):
             found |= {"worst_ess": min(lows), "inner_draws": GROUPS * self.draws}
         worst = int(np.argmin([draws.mean() if draws.size else math.inf for draws in effective]))
         return found | deferred_pareto_k(samples[2 * worst + 1].copy())
-
-    def _lean(self) -> None:
-        self._leans = True
-        for group in filter(lambda group: group.nested, self._nested):
-            group.direction = steepest(group.cut.log_weight, self.evaluator.noise)
 
     @property
     def _room(self) -> int:
