@@ -96,9 +96,9 @@ class Importance(Engine):
             and not (wide or self.evaluator.has_seeds)
         )
         self._fit_rows, self._samples, self._wide = 0, dict[bool, Any](), wide
-        self._leans, self._retrying, self._unresolved = self._guessing, False, 0.0
+        self._retrying, self._unresolved = False, 0.0
         self.prepare(0, 1.0)
-        for group in self._nested if self._leans else ():  # a small lattice would lose more smoothness than it gained
+        for group in self._nested if self._guessing else ():  # a small lattice would lose more than it gained
             group.direction = steepest(group.cut.log_weight, self.evaluator.noise)
         if self._guessing and min(group.guesses.evenness for group in groups if group.guesses) < LEAST_EVENNESS:
             self._guessing = False
@@ -118,7 +118,8 @@ class Importance(Engine):
         plain = Part(
             partial(self._run, False), self._plain_cost * total, 1, int(FIRST_PLAIN_ROWS * share), REPLICATES[0], most
         )
-        units = draws * (1 + self._retrying) + self._leans * looks(self.draws)
+        leans = any(group.direction is not None for group in self._nested)
+        units = draws * (1 + self._retrying) + leans * looks(self.draws)
         cost = total * units * sum(map(len, self._nested.values()))
         cost += self._guessing * CANDIDATES * total // (self.cases.group or 1)
         first = int(FEWEST_ROWS * max(share, 1)) if self._guessing else int(FIRST_NESTED_ROWS * share)
@@ -167,8 +168,9 @@ class Importance(Engine):
 
     def unseen(self, draws: int) -> Array:
         leanings = dict[int, Leaning]()
-        for group in self._nested if self._leans else ():
-            levels = self._nested[group] if group.nested else ()
+        for group, levels in self._nested.items():
+            if group.direction is None:
+                continue
             floors = np.floor(group.guesses.floors) if group.guesses else repeat(math.inf)  # so that probes are reused
             leanings |= {at: Leaning(looks(self.draws), floor) for at, floor in zip(levels, floors, strict=False)}
         by_level = [leanings.get(place) for place in self.levels.places]
